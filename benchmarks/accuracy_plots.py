@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from published import Row
+from published import Predicted
 
 MODEL, BASELINE, MEASURED = "#0072B2", "#E69F00", "#000000"
 CURVES = (
@@ -15,18 +15,14 @@ CURVES = (
 )
 
 
-def draw(
-    folder: Path,
-    rows: Sequence[Row],
-    model: Sequence[float],
-    baseline: Sequence[float],
-    held_out: tuple[Sequence[Row], Sequence[float]],
-) -> None:
+def draw(folder: Path, fitted: Predicted, baseline: Sequence[float], held_out: Predicted) -> None:
+    rows, model = [row for row, _ in fitted], [e.time for _, e in fitted]
+    left_out = [row for row, _ in held_out], [e.time for _, e in held_out]
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     panels = (
         ("Alpha-beta baseline", rows, baseline, BASELINE),
         ("meshsim, on the rows fitted", rows, model, MODEL),
-        ("meshsim, source left out of the fit", *held_out, MODEL),
+        ("meshsim, source left out of the fit", *left_out, MODEL),
     )
     for ax, (title, shown, times, colour) in zip(
         figure.subplots(1, 3, sharey=True), panels, strict=True
@@ -41,11 +37,12 @@ def draw(
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     for ax, (source, nodes, title) in zip(figure.subplots(1, 3, sharey=True), CURVES, strict=True):
         points = [
-            (m.nbytes, m.time * 1e6, ours * 1e6, plain * 1e6)
-            for (_, m), ours, plain in zip(rows, model, baseline, strict=True)
+            (m.nbytes, *np.multiply([m.time, e.time, *e.interval, plain], 1e6))
+            for ((_, m), e), plain in zip(fitted, baseline, strict=True)
             if (m.source, m.nodes) == (source, nodes)
         ]
-        sizes, measured, ours, plain = np.transpose(sorted(points))
+        sizes, measured, ours, low, high, plain = np.transpose(sorted(points))
+        ax.fill_between(sizes, low, high, color=MODEL, alpha=0.2, linewidth=0, label="80% of runs")
         ax.loglog(sizes, measured, "o", color=MEASURED, markersize=3, label="measured")
         ax.loglog(sizes, ours, color=MODEL, label="meshsim, predicted")
         ax.loglog(sizes, plain, "--", color=BASELINE, label="alpha-beta baseline")

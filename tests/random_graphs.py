@@ -1,5 +1,6 @@
 """Small irregular networks, and their routes as networkx finds them."""
 
+import collections
 import itertools
 import random
 
@@ -35,6 +36,19 @@ def shortest_paths(graph, src, dst):
             *([(u, v, k) for k in graph[u][v]] for u, v in itertools.pairwise(nodes))
         )
     ]
+
+
+def shares_of(graph, paths):
+    """By edge, its share of the bytes. A path weighs as its narrowest edge that not all share."""
+    common = set.intersection(*map(set, paths))
+    widths = [
+        min((graph.edges[edge]["bandwidth"] for edge in path if edge not in common), default=1)
+        for path in paths
+    ]
+    shares = collections.Counter()
+    for path, width in zip(paths, widths, strict=True):
+        shares.update(dict.fromkeys(path, width / sum(widths)))
+    return shares
 
 
 def devices_in(graph):

@@ -39,6 +39,15 @@ def append(routes: Routes, route: int, link: int, share: float) -> None:
 
 
 @helper
+def _turn_round(routes: Routes, route: int) -> None:
+    low, high = routes.starts[route], routes.starts[route + 1] - 1
+    while low < high:
+        routes.links[low], routes.links[high] = routes.links[high], routes.links[low]
+        routes.shares[low], routes.shares[high] = routes.shares[high], routes.shares[low]
+        low, high = low + 1, high - 1
+
+
+@helper
 def _mix(state: np.uint64, value: int) -> np.uint64:
     """A step of Vigna's SplitMix64."""
     x = state + np.uint64(value) + np.uint64(0x9E3779B97F4A7C15)
@@ -160,7 +169,8 @@ def find_routes(
 ) -> int:
     """Route `pairs` from `first` on until `routes` might overflow, and return where it stopped.
 
-    `torus` has a row (extent, wraps) for each dimension, or no rows.
+    `torus` has a row (extent, wraps) for each dimension, or no rows. A spread route lists each
+    link after those that lead to it.
     """
     for i in range(first, len(pairs)):
         if routes.starts[i] + len(graph.toll) > len(routes.links):
@@ -180,4 +190,6 @@ def find_routes(
                 share = pull_back(graph, search, side, search.trail[side, j])
                 if share > 0:
                     append(routes, i, search.trail[side, j], share)
+            if side == 0:
+                _turn_round(routes, i)
     return len(pairs)

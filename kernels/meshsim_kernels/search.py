@@ -20,6 +20,7 @@ class Graph(NamedTuple):
     toll: Ints
     latency: Floats
     forwards: Flags
+    weight: Floats  # a path counts as the product of its links' weights
 
 
 class Search(NamedTuple):
@@ -94,7 +95,7 @@ def expand(graph: Graph, search: Search, side: int) -> bool:
             elif toll < search.toll[side, far]:
                 search.toll[side, far] = toll
                 search.paths[side, far] = search.delay[side, far] = 0.0
-            search.paths[side, far] += search.paths[side, node]
+            search.paths[side, far] += search.paths[side, node] * graph.weight[link]
             delay = search.delay[side, node] + graph.latency[link]
             search.delay[side, far] = max(search.delay[side, far], delay)
             search.trail[side, search.counts[side, TRAIL]] = link
@@ -108,7 +109,7 @@ def share_of(graph: Graph, search: Search, side: int, link: int) -> float:
     near, far = graph.far_end[1 - side, link], graph.far_end[side, link]
     if search.toll[side, near] + graph.toll[link] != search.toll[side, far]:
         return 0.0
-    return float(search.paths[side, near] / search.paths[side, far])
+    return float(search.paths[side, near] * graph.weight[link] / search.paths[side, far])
 
 
 @helper

@@ -100,10 +100,12 @@ def calibrate(
     options.save_plot(plot, "calibration", after, measurements)
 
     errors = _errors(before, after, measurements)
+    fitted = after.calibration
+    assert fitted is not None
     if as_json:
-        options.echo_json(
-            {"topology": after.name, "output": output, "runs": errors[:-1]} | errors[-1]
-        )
+        saved = {"topology": after.name, "output": output, "runs": errors[:-1]}
+        advice = {"unfixed": fitted.unfixed, "to_measure": fitted.to_measure}
+        options.echo_json(saved | errors[-1] | advice)
         return
     rows = [
         (e["run"], str(e["rows"]), f"{e['error_before']:.1%}", f"{e['error_after']:.1%}")
@@ -111,3 +113,5 @@ def calibrate(
     ]
     click.echo(text_table(("run", "rows", "median error before", "after"), rows, "<>>>"))
     click.echo(f"Saved {after.name} to {output}. These errors are on the rows that were fitted.")
+    for line in fitted._advice():
+        click.echo(line)

@@ -150,18 +150,20 @@ def _report(
         asked = {"collective": check.collective, "dtype": str(dtype), "op": check.op, "rows": rows}
         options.echo_json(options.setting(check.mesh, check.axes, last) | asked)
         return
-    header = (
+    header: tuple[str, ...] = (
         "size (B)",
         "predicted time (us)",
+        "80% of runs (us)",
         "algbw (GB/s)",
         "busbw (GB/s)",
         "algorithm",
         "wrong",
     )
-    cells = [
+    cells: list[tuple[str, ...]] = [
         (
             str(e.nbytes),
             f"{e.time * 1e6:.2f}",
+            " to ".join(f"{end * 1e6:.1f}" for end in e.interval),
             f"{e.algbw / 1e9:.2f}",
             f"{e.busbw / 1e9:.2f}",
             e._label,
@@ -169,9 +171,13 @@ def _report(
         )
         for e, wrong in results
     ]
+    align = ">>>>><>"
+    if not check.mesh.topology.calibration:  # ideal links have no spread
+        header, *cells = ((*row[:2], *row[3:]) for row in (header, *cells))
+        align = align[1:]
     click.echo(
         f"{check.collective} of {dtype} over {','.join(check.axes)} of {check.mesh.shape}, "
         f"on {check.mesh.topology.name}\n"
         "Values are computed and checked against NumPy. Times are predicted, not measured.\n"
-        f"They rest on {last.basis}.\n\n{text_table(header, cells, '>>>><>')}"
+        f"They rest on {last.basis}.\n\n{text_table(header, cells, align)}"
     )

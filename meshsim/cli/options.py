@@ -14,6 +14,7 @@ from meshsim.sharding import Mesh
 from meshsim.sharding.mesh import axis_names_in
 from meshsim.support.display import picture
 from meshsim.topology import Topology, hardware, machine_names
+from meshsim.topology.calibration import FABRICS
 
 if TYPE_CHECKING:  # the commands that make no trace need not load the engine
     from meshsim.workloads.traces import Trace
@@ -109,6 +110,13 @@ def machine_options_with(*slice_flags: str) -> Callable[[Command], Command]:
         click.option("--nics-per-node", type=int),
         click.option("--nic-bandwidth", metavar="RATE", help="Such as 200Gb/s."),
         click.option("--oversubscription", type=float, help="Of the spine: 4 means 4:1."),
+        click.option("--fabric", metavar="KIND", help=f"Between nodes: {', '.join(FABRICS)}."),
+        click.option(
+            "--tiers",
+            metavar="N:RATIO[:TIME],...",
+            help="Nodes below a switch, and its oversubscription and latency upwards, leaves "
+            "first. Such as 32:1,256:8:1ms.",
+        ),
         click.option(*slice_flags, "shape", metavar="AxB", help="Of a TPU slice, such as 4x4x8."),
     )
 
@@ -137,11 +145,22 @@ def extents_of(text: str, option: str, example: str) -> tuple[int, ...]:
     return tuple(_number(extent, option, example) for extent in extents)
 
 
+def _tier(text: str) -> tuple[Any, ...]:
+    try:
+        nodes, ratio, *latency = text.split(":")
+        return int(nodes), float(ratio), *latency
+    except ValueError:
+        message = f"{text.strip()!r} is no tier. Write them like 32:1,256:8:1ms."
+        raise click.BadParameter(message, param_hint="--tiers") from None
+
+
 def given_sizes(sizes: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `hardware` that the user gave."""
     given = {key: value for key, value in sizes.items() if value is not None}
     if "shape" in given:
         given["shape"] = extents_of(given["shape"], "the TPU slice", "4x4x8")
+    if "tiers" in given:
+        given["tiers"] = [_tier(tier) for tier in given["tiers"].split(",")]
     return given
 
 
@@ -207,6 +226,7 @@ def prediction(estimate: Estimate) -> dict[str, Any]:
     return {
         "nbytes": estimate.nbytes,
         "predicted_time": estimate.time,
+        "interval": estimate.interval,
         "algbw": estimate.algbw if math.isfinite(estimate.algbw) else None,
         "busbw": estimate.busbw if math.isfinite(estimate.busbw) else None,
         "algorithm": estimate.algorithm,

@@ -97,6 +97,7 @@ def _document(plan: ReshardPlan) -> dict[str, Any]:
             "tile_bytes": step.tile_bytes,
             "bytes_moved": step.bytes_moved,
             "predicted_time": step.time,
+            "interval": step.estimate and step.estimate.interval,
             "basis": step.estimate and step.estimate.basis,
         }
         for step in plan.steps

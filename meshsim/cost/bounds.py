@@ -1,11 +1,16 @@
-"""A time that no algorithm can beat: some bytes must enter and leave each device and each host."""
+"""A time that no algorithm can beat: some bytes must cross each cut through the network."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from meshsim.cost.placement import Placement
+from meshsim.errors import name_ranks
 from meshsim.schedules.goal import Goal
+from meshsim.support.caches import remember
+from meshsim.topology.cuts import narrow_cuts
 from meshsim.topology.network import Floats, Ints
 
 
@@ -14,39 +19,63 @@ class Bound(NamedTuple):
     reason: str
 
 
+class _Partition(NamedTuple):
+    region: Ints  # by node, or -1 for a switch that is in none
+    name: Callable[[int], str]  # of a region
+    plural: str
+
+
 def lower_bound(goal: Goal, placement: Placement) -> Bound:
-    network = placement.topology._network
-    own = np.where(
-        np.arange(len(network.names)) < network.devices, np.arange(len(network.names)), -1
+    best = Bound(0.0, "nothing has to move")
+    for partition in _partitions(goal, placement) if goal.collective != "barrier" else ():
+        for bound in _bounds(goal, placement, partition):
+            if bound.seconds_per_byte > best.seconds_per_byte * (1 + 1e-9):
+                best = bound
+    return best
+
+
+def _partitions(goal: Goal, placement: Placement) -> Iterator[_Partition]:
+    """Devices, hosts, what is below each tier of switches, and the two sides of narrow cuts."""
+    topology, network = placement.topology, placement.topology._network
+    nodes = np.arange(len(network.names))
+    own = np.where(nodes < network.devices, nodes, -1)
+    yield _Partition(own, lambda device: f"device {network.names[device]}", "devices")
+    if network.host[placement.groups].min() >= 0:
+        yield _Partition(network.host, lambda host: f"host {network.host_names[host]}", "hosts")
+
+    def of_ranks(region: Ints, plural: str) -> _Partition:
+        ranks = region[: network.devices]
+        return _Partition(region, lambda i: name_ranks(np.flatnonzero(ranks == i).tolist()), plural)
+
+    for level in topology._levels[1:]:
+        yield of_ranks(level, "parts of a tier")
+    root = int(placement.groups[0, goal.root])
+    cuts = partial(narrow_cuts, network, placement.members, root)
+    for side in remember(placement.memo, (narrow_cuts, root), cuts):
+        yield of_ranks(side.astype(np.int64), "sides of a cut")
+
+
+def _bounds(goal: Goal, placement: Placement, partition: _Partition) -> Iterator[Bound]:
+    network, region = placement.topology._network, partition.region
+    regions, count = region[placement.groups], int(region.max()) + 1
+    border = region[network.tail] != region[network.head]
+    inward, outward = (
+        np.bincount(region[end[border]] + 1, network.bandwidth[border], count + 1)[1:]
+        for end in (network.head, network.tail)
     )
-    bounds = [Bound(0.0, "nothing has to move")]
-    for what, region, names in (
-        ("device", own, network.names),
-        ("host", network.host, network.host_names),
+    needs = _needs(goal, regions, count)
+    for direction, need, bandwidth in zip(
+        ("into", "out of"), needs, (inward, outward), strict=True
     ):
-        regions = region[placement.groups]
-        if regions.min() < 0 or goal.collective == "barrier":
-            continue
-        count = int(region.max()) + 1
-        border = region[network.tail] != region[network.head]
-        inward, outward = (
-            np.bincount(region[end[border]] + 1, network.bandwidth[border], count + 1)[1:]
-            for end in (network.head, network.tail)
-        )
-        needs = _needs(goal, regions, count)
-        for direction, need, bandwidth in zip(
-            ("into", "out of"), needs, (inward, outward), strict=True
-        ):
-            seconds = np.divide(need, bandwidth, out=np.zeros(count), where=need > 0)
-            reason = f"the bandwidth {direction} {what} {names[int(seconds.argmax())]}"
-            bounds.append(Bound(float(seconds.max()), reason))
-        unaided = not network.reduces[region < 0].any()
-        if goal.collective == "all_reduce" and unaided and needs[0].any():
-            # With no help from a switch, c regions must receive 2 (c - 1) rows between them.
-            rows = 2 * (needs[0].sum() - np.count_nonzero(np.ptp(regions, axis=1)))
-            seconds_per_byte = float(rows / inward[needs[0] > 0].sum())
-            bounds.append(Bound(seconds_per_byte, f"the bandwidth into all {what}s"))
-    return max(bounds, key=lambda bound: bound.seconds_per_byte)
+        seconds = np.divide(need, bandwidth, out=np.zeros(count), where=need > 0)
+        name = partition.name(int(seconds.argmax()))
+        yield Bound(float(seconds.max()), f"the bandwidth {direction} {name}")
+    unaided = np.isin(region[network.reduces], regions).all()
+    if goal.collective == "all_reduce" and unaided and needs[0].any():
+        # With no help from a switch, c regions must receive 2 (c - 1) rows between them.
+        rows = 2 * (needs[0].sum() - np.count_nonzero(np.ptp(regions, axis=1)))
+        seconds_per_byte = float(rows / inward[needs[0] > 0].sum())
+        yield Bound(seconds_per_byte, f"the bandwidth into all {partition.plural}")
 
 
 def _needs(goal: Goal, regions: Ints, count: int) -> tuple[Floats, Floats]:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from meshsim.cost.bounds import Bound, lower_bound
-from meshsim.cost.libraries import basis
+from meshsim.cost.evidence import Factors, basis, factors_for, reach, spread
 from meshsim.cost.options import Menu, Option, menu
 from meshsim.cost.placement import Placement, place
 from meshsim.schedules import Schedule
@@ -69,6 +69,31 @@ class Estimate:
         return self._bound.seconds_per_byte * self.nbytes
 
     @property
+    def interval(self) -> tuple[float, float]:
+        """(low, high): where 80% of real runs on such a machine fall. Ideal links have no spread.
+
+        It comes from the errors on published runs that were left out of the fit.
+        """
+        return self._interval_by(factors_for(self._goal, self._placement, self.algorithm))
+
+    def _interval_by(self, factors: Factors) -> tuple[float, float]:
+        if not (self._placement.topology.calibration and self.time):
+            return self.time, self.time
+        low, high = spread(factors, reach(self._placement), self._streaming_share)
+        return max(low * self.time, self._streaming_ideally), high * self.time
+
+    @property
+    def _streaming_share(self) -> float:
+        """The share of the time that the bytes would take at the library's full speed."""
+        fastest = min(option.price.per_byte.min() for option in self._menu.options)
+        return float(fastest) * self.nbytes / self.time
+
+    @property
+    def _streaming_ideally(self) -> float:
+        """The least time that its bytes could take on the links that they use."""
+        return float(self._option.price.profile.loads.max(axis=2).sum(axis=1).min()) * self.nbytes
+
+    @property
     def bottleneck(self) -> Link | None:
         """The link that limits the bandwidth term, or None if no link is used."""
         price, router = self._option.price, self._placement.topology._router
@@ -126,8 +151,10 @@ class Estimate:
         )
 
     def _facts(self) -> list[tuple[str, str]]:
+        low, high = map(format_time, self.interval)
         return [
             ("predicted time", f"{format_time(self.time)}, by {self._label}"),
+            *[("80% of runs", f"{low} to {high}")] * bool(self._placement.topology.calibration),
             ("latency term", format_time(self.latency_term)),
             ("bandwidth term", format_time(self.bandwidth_term)),
             ("algbw, busbw", f"{format_bandwidth(self.algbw)}, {format_bandwidth(self.busbw)}"),
@@ -163,7 +190,14 @@ def basis_lines(estimates: Iterable[Estimate]) -> list[str]:
     """What some estimates rest on. A sentence that another one starts with is left out."""
     distinct = {id(each): each for each in estimates}.values()
     lines = list(dict.fromkeys(f"On {e._placement.topology.name}: {e.basis}" for e in distinct))
-    return [f"{a}." for a in lines if not any(b.startswith(f"{a};") for b in lines)]
+    lines = [f"{a}." for a in lines if not any(b.startswith((f"{a};", f"{a} and")) for b in lines)]
+    times = np.array([(e.time, *e.interval) for e in distinct]).reshape(-1, 3).sum(axis=0)
+    if times[1] < times[2]:
+        low, high = times[1:] / times[0]
+        lines.append(
+            f"80% of real runs of such collectives take {low:.2f} to {high:.2f} times as long."
+        )
+    return lines
 
 
 def estimate(

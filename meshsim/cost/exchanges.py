@@ -1,20 +1,32 @@
 """The price of transfers that are known only by their sizes."""
 
 from dataclasses import dataclass, fields
-from operator import attrgetter
+from typing import Any
 
 from meshsim.cost.bounds import Bound
+from meshsim.cost.choices import LIBRARY_SENDS
 from meshsim.cost.estimates import Estimate, cheapest
 from meshsim.cost.placement import Placement
 from meshsim.errors import ScheduleError
 from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
-from meshsim.schedules.patterns import AllPairs, Pairs, Send, Step
+from meshsim.schedules.patterns import Pairs, Step
+from meshsim.schedules.structure import unnamed_chunks
 from meshsim.topology.network import Ints
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Outline(Schedule):
     """It says who sends how much, but not which chunks. So it can be priced, but not run."""
+
+    _fan_in: int = 0
+
+    @property
+    def _pattern(self) -> tuple[Step, ...]:
+        return self._steps
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outline, tuple(getattr(self, each.name) for each in fields(self))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,10 +42,6 @@ class Exchange(Estimate):
         return Bound(0.0, "none is worked out for transfers that follow no schedule")
 
 
-def unnamed_chunks(pattern: Pairs | AllPairs, count: int | Ints) -> Send:
-    return Send(pattern, attrgetter("item"), count)
-
-
 def direct_sends(
     collective: str, nbytes: int, ranks: int, src: Ints, dst: Ints, sizes: Ints
 ) -> Outline:
@@ -45,7 +53,7 @@ def direct_sends(
     travels = (src != dst) & (sizes > 0)
     step = Step(unnamed_chunks(Pairs(src[travels], dst[travels]), sizes[travels]))
     goal = Goal(collective, ranks, 0, None)
-    return Outline(goal, tuple(filter(len, [step])), max(nbytes, 1), 0, 0, "direct")
+    return Outline(goal, tuple(filter(len, [step])), max(nbytes, 1), 0, 0, LIBRARY_SENDS)
 
 
 def estimate_outline(outline: Outline, nbytes: int, placement: Placement) -> Estimate:

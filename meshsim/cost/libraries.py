@@ -1,6 +1,7 @@
-"""What a real communication library would run, and what it adds to ideal links.
+"""What a communication library adds to ideal links, from the structure of a schedule alone.
 
-A parameter may be a column of values, so that a fit can price many guesses at once.
+So that a fit can price all its measurements and guesses at once, a constant or a figure of a
+profile may be an array. That is why these formulas multiply by conditions, and do not branch.
 """
 
 from collections.abc import Mapping
@@ -8,172 +9,126 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from meshsim.cost.placement import Placement
 from meshsim.cost.prices import Tariff
 from meshsim.cost.profile import Profile
-from meshsim.schedules.collectives import PARTITIONED
-from meshsim.schedules.goal import Goal
+from meshsim.schedules.collectives import PARTITIONED, POINT_TO_POINT
 
 Values: TypeAlias = Mapping[str, Any]
 
-_POINT_TO_POINT = ("all_to_all", "gather", "scatter", "send_recv", "permute")
-_TREES = ("double_binary_tree", "binomial_tree", "bruck")
-_IN_SWITCH = ("in_switch", "in_switch_tree")
-# NCCL was seen to reduce in the switch from 5 GPUs up (stas00/ml-engineering, network/README.md).
-_FEWEST_IN_SWITCH = 5
-_FEWEST_FOR_TPUS = 20
 
-
-def offered(library: str, goal: Goal, placement: Placement) -> tuple[str, ...]:
-    """The algorithms that the library chooses among. The first always fits."""
-    collective, hosts = goal.collective, placement.domains
-    if collective in _POINT_TO_POINT:
-        return ("direct",)
-    if collective in ("broadcast", "reduce"):
-        return ("chain",)
-    if collective == "barrier":
-        return ("binomial_tree",)  # neither library has one; programs all-reduce a few bytes
+def protocols(library: str, profile: Profile) -> tuple[str | None, ...]:
+    """Those that can carry a schedule."""
     if library == "xla":
-        return ("ring", "bidirectional_ring", "torus")
-    if collective != "all_reduce":
-        # NCCL's PAT is a Bruck exchange, and needs one rank a host.
-        return ("ring", "bruck") if 2 < hosts == goal.ranks else ("ring",)
-    names = ["ring", "double_binary_tree"] if hosts != 1 else ["ring"]
-    return (*names, *(_IN_SWITCH if goal.ranks >= _FEWEST_IN_SWITCH else ()))
+        return (None,)
+    if profile.collective in POINT_TO_POINT:
+        return ("LL", "Simple")
+    # NCCL's quick protocols need a GPU at each end, and gather only round a ring.
+    return ("Simple",) if profile.switch_ports or _gathers(profile) else ("LL", "LL128", "Simple")
 
 
-def basis(goal: Goal, placement: Placement, algorithm: str) -> str:
-    """What an estimate rests on, with a warning where no measurement backs it."""
-    if not (known := placement.topology.calibration):
-        return "ideal links, with no software overhead"
-    measured = {each.collective: each for each in known.coverage}.get(goal.collective)
-    nodes, doubt = placement.nodes, None
-    if not known.measurements:
-        return "a calibration borrowed from another machine; not validated"
-    if "ici" in placement.topology._network.kind_names and known.measurements < _FEWEST_FOR_TPUS:
-        doubt = "that is too few for a TPU"
-    elif algorithm not in offered(known.library, goal, placement):
-        doubt = f"the library would not use {algorithm} here"
-    elif not measured:
-        doubt = f"none is of {goal.collective}"
-    elif not measured.fewest_nodes <= nodes <= measured.most_nodes:
-        span = " to ".join(map(str, dict.fromkeys(measured[1:])))
-        doubt = f"{goal.collective} was measured at a node count of {span}, and this is {nodes:,}"
-    fitted = f"a calibration fitted to {known.measurements:,} measurements"
-    return f"{fitted}; not validated, as {doubt}" if doubt else fitted
-
-
-def tariffs(
-    library: str, p: Values, goal: Goal, algorithm: str, profile: Profile, kinds: tuple[str, ...]
-) -> list[Tariff]:
-    """One for each protocol that the algorithm can use."""
-    if library == "xla":
-        efficiency = _by_kind(p, kinds, profile, 1.0, 1.0)
+def tariff(p: Values, profile: Profile, protocol: str | None) -> Tariff:
+    if protocol is None:
+        efficiency = _by_kind(p, profile, 1.0, 1.0)
         hops = (p["hop"], p["network_hop"])
-        return [Tariff(None, efficiency, p["launch"], *hops, p["chunk_gap"], p["ramp"])]
-    if goal.collective in _POINT_TO_POINT:
-        return [_point_to_point(p, protocol, goal, profile, kinds) for protocol in ("LL", "Simple")]
-    if algorithm in _IN_SWITCH:
-        return [_in_switch(p, algorithm, profile, kinds)]
-    protocols = ("Simple",) if algorithm == "bruck" else ("LL", "LL128", "Simple")
-    return [_collective(p, protocol, goal, algorithm, profile, kinds) for protocol in protocols]
+        return Tariff(None, efficiency, p["launch"], *hops, _chunk_gap(p, profile), p["ramp"])
+    form = _point_to_point if profile.collective in POINT_TO_POINT else _collective
+    return form(p, profile, protocol)
 
 
-def _by_kind(p: Values, kinds: tuple[str, ...], profile: Profile, inside: Any, between: Any) -> Any:
+def _gathers(profile: Profile) -> Any:
+    """Whether parts cross the network in several steps, other than round a ring."""
+    return (profile.collective in PARTITIONED) & (profile.stored_hops > 1)
+
+
+def _by_kind(p: Values, profile: Profile, inside: Any, between: Any) -> Any:
     """Each kind of link's own efficiency, times the software's inside a host or between hosts."""
-    outer = ("network", "pcie") if profile.remote_hops else ("network",)
+    software = {"network": between, "pcie": np.where(profile.remote_hops > 0, between, inside)}
     shares = [
-        p.get(f"{kind}_efficiency" if kind in ("pcie", "network") else "", p["link_efficiency"])
-        * (between if kind in outer else inside)
-        for kind in kinds or ("link",)
+        p.get(f"{kind}_efficiency" if kind in software else "", p["link_efficiency"])
+        * software.get(kind, inside)
+        for kind in profile.kinds
     ]
     return np.stack(np.broadcast_arrays(*shares), axis=-1)
 
 
-def _payload(p: Values, protocol: str) -> tuple[Any, Any]:
-    """The protocol's speed as a share of Simple's, inside a host and between hosts."""
-    name = protocol.lower()
-    return (
-        (1.0, 1.0)
-        if name == "simple"
-        else (p[f"{name}_efficiency"], p[f"{name}_network_efficiency"])
-    )
+def _payload(p: Values, name: str) -> tuple[Any, Any]:
+    """A protocol's speed as a share of Simple's, inside a host and between hosts."""
+    if name == "simple":
+        return 1.0, 1.0
+    return p[f"{name}_efficiency"], p[f"{name}_network_efficiency"]
 
 
-def _network_hop(p: Values, protocol: str) -> Any:
+def _network_hop(p: Values, name: str) -> Any:
     """Simple waits for data and then for a flag, so it meets the network's own latency twice."""
-    crossings = 2 if protocol == "simple" else 1
-    return crossings * p["network_hop"] + p.get(f"{protocol}_network_hop", 0)
+    crossings = 2 if name == "simple" else 1
+    return crossings * p["network_hop"] + p.get(f"{name}_network_hop", 0)
 
 
-def _fan_in(p: Values, profile: Profile) -> Any:
-    """A tree of two hosts is one hop up and one down. In a deeper one, flows meet at each NIC."""
-    return p["tree_network_efficiency"] if profile.remote_hops > 2 else 1.0
+def _chunk_gap(p: Values, profile: Profile) -> Any:
+    """In a calibration of version 1, the gap stands in place of the wire's latency."""
+    return p["chunk_gap"] - (1 - p["chunk_waits"]) * profile.quickest_hop
 
 
-def _ramp(p: Values, protocol: str, profile: Profile, tree: bool) -> Any:
-    """A message that is too small to pipeline well ramps up again at each network hop.
-
-    Each hop of a tree carries the whole message, so h hops add h sqrt(T ramp) = sqrt(T ramp h**2).
-    """
-    hops = profile.remote_hops
-    if protocol == "ll":
-        return p["ll_network_ramp"] * hops ** (2 if tree else 1)
-    return p[f"{protocol}_ramp"] + tree * p["tree_ramp"] * hops**2
+def _handshake(p: Values, profile: Profile) -> Any:
+    return (profile.remote_hops > 0) * p["network_handshakes"] * p["network_hop"]
 
 
-def _handshake(p: Values) -> Any:
-    return p["network_handshakes"] * p["network_hop"]
+def _collective(p: Values, profile: Profile, protocol: str) -> Tariff:
+    name, remote = protocol.lower(), profile.remote_hops > 0
+    in_switch, by_ranks = profile.switch_ports > 0, profile.switch_ports == 0
+    # A rank that adds up two streams is slower than one that adds one, and a third slows it again.
+    merges, forks = by_ranks & (profile.fan_in > 1), profile.fan_in > 1 + by_ranks
+    # Off a ring, each hop across the network stores a whole chunk before it sends it on.
+    stored = profile.stored_hops * (merges | in_switch | _gathers(profile))
 
+    inside, between = _payload(p, name)
+    switch: Any = np.where(remote, p["in_switch_tree_efficiency"], p["in_switch_efficiency"])
+    inside = (
+        inside * switch**in_switch * p["tree_efficiency"] ** merges * p["fork_efficiency"] ** forks
+    )
+    between = between * p["tree_network_efficiency"] ** (stored > 2)
 
-def _collective(
-    p: Values, protocol: str, goal: Goal, algorithm: str, profile: Profile, kinds: tuple[str, ...]
-) -> Tariff:
-    name, remote, tree = protocol.lower(), profile.remote_hops > 0, algorithm in _TREES
-    inside, between = _payload(p, protocol)
-    if tree:
-        inside, between = inside * p["tree_efficiency"], between * _fan_in(p, profile)
-    has_parts = goal.collective in PARTITIONED or (goal.collective == "all_reduce" and not tree)
+    # h hops that each add sqrt(T r) add sqrt(T r h**2).
+    if protocol == "LL":
+        crossings, storing = profile.remote_hops - stored + stored**2, 0.0
+        ramp = p["ll_ramp"] * profile.hops + p["ll_network_ramp"] * crossings
+    else:
+        ramp = p[f"{name}_ramp"] + p["switch_ramp"] * profile.switch_ports
+        storing = p["tree_ramp"] * stored**2
+
+    start = np.where(in_switch, p["in_switch_launch"], p.get(f"{name}_launch", 0))
+    deeper = p["tree_network_hop"] * stored / np.maximum(profile.remote_hops, 1)
+    has_parts = (profile.collective in PARTITIONED) | (
+        (profile.collective == "all_reduce") & (profile.fan_in < 2)
+    )
     return Tariff(
         protocol,
-        _by_kind(p, kinds, profile, inside, between),
-        launch=p["launch"] + p.get(f"{name}_launch", 0) + remote * _handshake(p),
-        hop=p[f"{name}_hop"],
-        remote_hop=_network_hop(p, name) + tree * p["tree_network_hop"],
-        chunk=p["chunk_gap"],
-        ramp=_ramp(p, name, profile, tree),
-        copy=has_parts / goal.ranks / p["copy_bandwidth"],
+        _by_kind(p, profile, inside, between),
+        launch=p["launch"] + start + _handshake(p, profile),
+        hop=by_ranks * (p[f"{name}_hop"] + (protocol == "Simple") * remote * p["proxy_hop"]),
+        remote_hop=_network_hop(p, name) + deeper,
+        chunk=_chunk_gap(p, profile),
+        ramp=ramp,
+        storing_ramp=storing,
+        ramp_bytes=p["ramp_bytes"],
+        copy=has_parts * by_ranks / profile.ranks / p["copy_bandwidth"],
     )
 
 
-def _in_switch(p: Values, algorithm: str, profile: Profile, kinds: tuple[str, ...]) -> Tariff:
-    remote = profile.remote_hops > 0
-    return Tariff(
-        "Simple",
-        _by_kind(p, kinds, profile, p[f"{algorithm}_efficiency"], _fan_in(p, profile)),
-        launch=p["launch"] + p["in_switch_launch"] + remote * _handshake(p),
-        remote_hop=_network_hop(p, "simple") + p["tree_network_hop"],
-        chunk=p["chunk_gap"],
-        ramp=_ramp(p, "simple", profile, tree=True),
-    )
-
-
-def _point_to_point(
-    p: Values, protocol: str, goal: Goal, profile: Profile, kinds: tuple[str, ...]
-) -> Tariff:
-    """NCCL has no algorithm for these: it posts a send and a receive for each peer."""
-    name, remote, simple = protocol.lower(), profile.remote_hops > 0, protocol == "Simple"
-    inside, between = _payload(p, protocol)
-    if profile.remote_messages <= 1:  # one connection cannot keep a NIC full
-        between = between * p["lone_peer_efficiency"]
+def _point_to_point(p: Values, profile: Profile, protocol: str) -> Tariff:
+    name, simple = protocol.lower(), protocol == "Simple"
+    inside, between = _payload(p, name)
+    # One connection cannot keep a NIC full.
+    between = between * p["lone_peer_efficiency"] ** (profile.remote_messages <= 1)
     posting = (
         p["p2p_message"] * profile.messages + p["p2p_network_message"] * profile.remote_messages
     )
+    start = p["p2p_launch"] + simple * p["p2p_simple_launch"]
     return Tariff(
         protocol,
-        _by_kind(p, kinds, profile, inside * p["p2p_efficiency"], between),
-        launch=p["p2p_launch"] + simple * p["p2p_simple_launch"] + remote * _handshake(p) + posting,
+        _by_kind(p, profile, inside * p["p2p_efficiency"], between),
+        launch=start + _handshake(p, profile) + posting,
         remote_hop=_network_hop(p, name),
-        ramp=simple * p["p2p_ramp"],
-        copy=(goal.collective in PARTITIONED) / goal.ranks / p["p2p_copy_bandwidth"],
+        ramp=p["p2p_ramp"] if simple else p["p2p_ll_ramp"],
+        copy=(profile.collective in PARTITIONED) / profile.ranks / p["p2p_copy_bandwidth"],
     )

@@ -47,7 +47,7 @@ def batches_of(
     """What an estimate sends in some of its groups, over calls whose sizes add up to `nbytes`."""
     schedule = estimate._written
     endpoints = estimate._placement.endpoints(schedule)[which]
-    for step in schedule._steps:
+    for step in schedule._pattern:
         yield from batches_of_step(step, endpoints, nbytes / schedule.chunks)
 
 
@@ -63,8 +63,7 @@ def bytes_by_bundle(topology: Topology, batches: Iterable[Batch]) -> Floats:
 
 
 def bytes_by_link(topology: Topology, batches: Iterable[Batch]) -> Floats:
-    router = topology._router
-    return np.asarray((bytes_by_bundle(topology, batches) / router.widths)[router.bundle_of_link])
+    return topology._router.by_link(bytes_by_bundle(topology, batches))
 
 
 def bytes_by_pair(batches: Iterable[Batch], row_of: Ints) -> Floats:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from meshsim.cost import libraries
+from meshsim.cost.choices import offered
 from meshsim.cost.placement import Placement
 from meshsim.cost.prices import Price
 from meshsim.cost.profile import Profile, profile
@@ -47,16 +48,13 @@ def _as_it_is(schedule: Schedule, chunks: int | None) -> Schedule:
 
 def _of_schedule(schedule: Schedule, placement: Placement) -> Menu:
     """One option on ideal links, and one for each protocol under a calibration."""
-    goal, name, topology = schedule._goal, schedule.algorithm, placement.topology
-    found = profile(schedule, placement)
-    prices = [Price(found, None)]
-    if known := topology.calibration:
-        kinds = topology._network.kind_names
-        tariffs = libraries.tariffs(known.library, known.parameters, goal, name, found, kinds)
-        prices = [Price(found, tariff) for tariff in tariffs]
+    found, prices = profile(schedule, placement), []
+    if known := placement.topology.calibration:
+        for protocol in libraries.protocols(known.library, found):
+            prices.append(Price(found, libraries.tariff(known._constants, found, protocol)))
     # A recipe is smaller to keep than the schedule that it writes.
     write = schedule._recipe or partial(_as_it_is, schedule)
-    return Menu(tuple(Option(name, price, write) for price in prices))
+    return Menu(tuple(Option(schedule.algorithm, p, write) for p in prices or [Price(found, None)]))
 
 
 def _of_algorithm(algorithm: Algorithm, goal: Goal, placement: Placement) -> Menu:
@@ -84,7 +82,7 @@ def _of_library(library: str | None, goal: Goal, placement: Placement) -> Menu:
     """What the library chooses among or, with none, every algorithm."""
     candidates = algorithms_for(goal.collective)
     if library:
-        names = libraries.offered(library, goal, placement)
+        names = offered(library, goal, placement)
         candidates = tuple(each for each in candidates if each.name in names)
     return remember(
         placement.memo, (goal, candidates), lambda: _of_all_that_fit(candidates, goal, placement)
@@ -103,8 +101,8 @@ def menu(goal: Goal, placement: Placement, algorithm: str | Schedule) -> Menu:
 
 def profiles_offered(
     library: str, goal: Goal, placement: Placement, algorithm: str
-) -> dict[str, Profile]:
-    """By name, the algorithms that a measurement with this library may have used."""
+) -> list[Profile]:
+    """Of the algorithms that a measurement with this library may have used."""
     auto = algorithm == "auto"
-    offered = _of_library(library, goal, placement) if auto else menu(goal, placement, algorithm)
-    return {option.algorithm: option.price.profile for option in offered.options}
+    found = _of_library(library, goal, placement) if auto else menu(goal, placement, algorithm)
+    return list(dict.fromkeys(option.price.profile for option in found.options))

@@ -66,7 +66,7 @@ class Placement:
         if not schedule.switches:
             return self.groups
         n = self.ranks
-        patterns = [send.pattern for step in schedule._steps for send in step.sends]
+        patterns = [send.pattern for step in schedule._pattern for send in step.sends]
         ends = [np.empty((2, 0), np.int64)]
         ends += [np.array([each.src, each.dst]) for each in patterns if isinstance(each, Pairs)]
         rank, switch = np.sort(np.concatenate(ends, axis=1), axis=0)

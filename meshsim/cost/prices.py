@@ -1,6 +1,7 @@
 """From a profile and a size to a time."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,42 +11,47 @@ from meshsim.topology.network import Floats
 
 @dataclass(frozen=True, eq=False)
 class Tariff:
-    """What software adds to ideal links, for one algorithm under one protocol."""
+    """What software adds to ideal links, for one schedule under one protocol.
+
+    It only adds, and no efficiency is above 1, so a calibrated time never beats the ideal one.
+    """
 
     protocol: str | None
     efficiency: Floats  # by kind of link
-    launch: float = 0.0  # once a call
-    hop: float = 0.0  # on top of the wire's latency, inside a host
-    remote_hop: float = 0.0  # and between hosts
-    chunk: float = 0.0  # for each later chunk of a pipeline
-    ramp: float = 0.0  # a transfer that would take T at full speed takes T + sqrt(T * ramp)
-    copy: float = 0.0  # seconds for each byte of the row, spent on a rank's own part
+    launch: Any = 0.0  # once a call
+    hop: Any = 0.0  # on top of the wire's latency, inside a host
+    remote_hop: Any = 0.0  # and between hosts
+    chunk: Any = 0.0  # for each later chunk of a pipeline
+    ramp: Any = 0.0  # a transfer that would take T at full speed takes T + sqrt(T * ramp)
+    storing_ramp: Any = 0.0  # more of it, which fades past `ramp_bytes`, as chunks stop growing
+    ramp_bytes: Any = np.inf
+    copy: Any = 0.0  # seconds for each byte of the row, spent on a rank's own part
 
 
 class Price:
-    """The time of one algorithm under one protocol, as a function of the size."""
+    """The time of one schedule under one protocol, as a function of the size."""
 
     def __init__(self, profile: Profile, tariff: Tariff | None) -> None:
         self.profile, self.tariff = profile, tariff
         self._loads = profile.loads / (tariff.efficiency[..., None, :] if tariff else 1)
         self.per_byte: Floats = self._loads.max(axis=-1).sum(axis=-1)
         self.fixed: Floats = profile.latency
-        self._ramp = self._copy = 0.0
-        if tariff and profile.hops:
-            self._ramp, self._copy = tariff.ramp, tariff.copy
+        self._adds = tariff if np.any(profile.hops) else None
+        if added := self._adds:
             self.fixed = (
-                tariff.launch
-                + profile.path_latency
-                + tariff.hop * (profile.hops - profile.remote_hops)
-                + tariff.remote_hop * profile.remote_hops
-                + tariff.chunk * profile.later_chunks
+                added.launch
+                + profile.latency
+                + added.hop * (profile.hops - profile.remote_hops)
+                + added.remote_hop * profile.remote_hops
+                + added.chunk * profile.later_steps
             )
 
     def by_cut(self, nbytes: float | Floats, cut: int | slice = slice(None)) -> Floats:
         """The time for each cut of the profile, or one. A column of sizes gives a row for each."""
         streaming = self.per_byte[cut] * nbytes
-        if self.tariff:
-            streaming = streaming + np.sqrt(streaming * self._ramp) + self._copy * nbytes
+        if added := self._adds:
+            ramp = added.ramp + added.storing_ramp / (1 + nbytes / added.ramp_bytes)
+            streaming = streaming + np.sqrt(streaming * ramp) + added.copy * nbytes
         return np.asarray(self.fixed[cut] + streaming)
 
     def limiting_kind(self, cut: int) -> int | None:

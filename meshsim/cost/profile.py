@@ -1,16 +1,19 @@
 """A schedule on a placement, boiled down to the few numbers that price it at any size.
 
-Steps are taken in lockstep: each lasts as long as its longest latency plus its busiest link.
+For bandwidth, steps are taken in lockstep: each lasts as long as its busiest link. Nothing here
+depends on what a schedule is called, or on how it was written.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from meshsim.cost.latency import REMOTE, Waits, quickest_hop, waits_of
 from meshsim.cost.placement import Placement
-from meshsim.cost.step_loads import StepLoad, step_load
+from meshsim.cost.step_loads import Routed, StepLoad, routed
 from meshsim.schedules import Schedule
-from meshsim.schedules.patterns import Step
+from meshsim.schedules.collectives import POINT_TO_POINT
+from meshsim.schedules.patterns import AllPairs
 from meshsim.topology.network import Floats, Ints
 
 # The numbers of chunks that are tried for a pipeline that leaves it open.
@@ -21,56 +24,75 @@ PIPELINE_CHUNKS = 2 ** np.arange(11)
 class Profile:
     """The first index of an array is the *cut*: which number of pipeline chunks is used."""
 
+    collective: str
+    ranks: int
+    kinds: tuple[str, ...]  # of link
     chunks: Ints | None  # by cut, or None if the schedule is taken as it is
-    latency: Floats
-    # Seconds for each byte of the row, by cut, then by the kind of link that limits a step, then by
-    # kind of link. On ideal links, the diagonal adds up to the bandwidth term.
+    # Seconds for each byte of the row: by cut, then by steps that load the kinds of link in the
+    # same proportions, then by kind of link.
     loads: Floats
     busiest: Ints  # by kind of link, the bundle that holds things up most
-    # A real library streams, so it pays only for the latency that one chunk meets on its way:
-    path_latency: float
-    hops: float
-    remote_hops: float
-    later_chunks: Floats  # by cut: how many follow that one
-    messages: float  # of the busiest rank
+    latency: Floats  # by cut, on ideal links
+    hops: float  # its depth: the length of its longest chain of messages
+    remote_hops: float  # those of them that cross the network
+    stored_hops: float  # those of the remote ones that are not round a ring
+    later_steps: Floats  # by cut, the steps that are not on that chain
+    quickest_hop: float  # the latency that each of those waits
+    fan_in: int
+    switch_ports: int  # the most ranks that one switch reduces or copies for
+    messages: float  # of the busiest rank, where a library sends them one by one
     remote_messages: float
 
 
+def routed_steps(schedule: Schedule, placement: Placement) -> tuple[list[Routed], list[Waits]]:
+    endpoints = placement.endpoints(schedule)
+    steps = [routed(step, endpoints, placement) for step in schedule._pattern]
+    phases = 2 if schedule.collective in ("all_reduce", "barrier") else 1
+    return steps, waits_of(steps, endpoints.shape[1], phases)
+
+
 def profile(schedule: Schedule, placement: Placement) -> Profile:
-    endpoints, steps = placement.endpoints(schedule), schedule._steps
-    loads = [step_load(step, endpoints, placement) for step in steps]
+    steps, waits = routed_steps(schedule, placement)
     chunks = PIPELINE_CHUNKS if schedule._cut_to_suit and steps else None
-    kinds = len(placement.topology._network.kind_names) or 1
+    kinds = len(kind_names := placement.topology._network.kind_names or ("link",))
     cuts = 1 if chunks is None else len(chunks)
-    latency, later, by_kind = np.zeros(cuts), np.zeros(cuts), np.zeros((cuts, kinds, kinds))
-    heaviest, busiest, path = np.zeros(kinds), np.zeros(kinds, np.int64), np.zeros(5)
-    for step, load in zip(steps, loads, strict=True):
+    rows: list[list[Floats]] = [[np.zeros((1, kinds))] for _ in range(cuts)]
+    heaviest, busiest = np.zeros(kinds), np.zeros(kinds, np.int64)
+    count, path, circling = np.zeros(cuts), np.zeros(3), 0.0
+    for (step, _, load), wait in zip(steps, waits, strict=True):
         for cut, repeat in enumerate([step.repeat] if chunks is None else chunks.tolist()):
-            times, weights = _in_lockstep(load, repeat)
-            latency[cut] += weights @ times[:, 0]
-            limiting = limiting_kind(times[:, 1:])[:, None] == np.arange(kinds)
             chunk = step.repeat / repeat / schedule.chunks
-            by_kind[cut] += chunk * (limiting.T * weights) @ times[:, 1:]
-            later[cut] += (repeat - 1) * step.pipelined
+            rows[cut].append(chunk * _merged(_in_lockstep(load, repeat)))
+            count[cut] += wait.moving and wait.moving + repeat - 1
         busiest = np.where(step.repeat * load.steady > heaviest, load.busiest, busiest)
         heaviest = np.maximum(heaviest, step.repeat * load.steady)
-        wire, hop, remote = stage_hops(step, load)
-        messages = load.fanout * np.array([1, load.remote.mean()])
-        path += np.array([wire.sum(), hop.sum(), remote.sum(), *messages]) * (
-            1 if step.pipelined else step.repeat
-        )
-    path_latency, hops, remote_hops, sent, sent_remotely = path.tolist()
+        added = wait.by_stage.sum(axis=0) * (1 if step.pipelined else step.repeat)
+        path, circling = path + added, circling + wait.circles * added[REMOTE]
+    merged = [_merged(np.vstack(each)) for each in rows]
+    loads = np.zeros((cuts, max(1, *map(len, merged)), kinds))
+    for cut, each in enumerate(merged):
+        loads[cut, : len(each)] = each
+    wire, hops, remote_hops = path.tolist()
+    later = np.maximum(count - hops, 0)
+    is_sent = schedule.collective in POINT_TO_POINT
+    messages = sum((_messages(each, placement.ranks) for each in steps if is_sent), np.zeros(2))
     return Profile(
-        chunks,
-        latency,
-        by_kind,
-        busiest,
-        path_latency,
-        hops,
-        remote_hops,
-        later,
-        sent,
-        sent_remotely,
+        collective=schedule.collective,
+        ranks=placement.ranks,
+        kinds=kind_names,
+        chunks=chunks,
+        loads=loads,
+        busiest=busiest,
+        latency=wire + later * quickest_hop(waits),
+        hops=hops,
+        remote_hops=remote_hops,
+        stored_hops=round(remote_hops - circling, 9),
+        later_steps=later,
+        quickest_hop=quickest_hop(waits),
+        fan_in=schedule._fan_in,
+        switch_ports=_switch_ports(steps, placement.ranks) if schedule.switches else 0,
+        messages=float(messages[0]),
+        remote_messages=float(messages[1]),
     )
 
 
@@ -79,25 +101,52 @@ def limiting_kind(times: Floats) -> Ints:
     return np.asarray(np.argmax(times * (1 - 1e-9 * np.arange(times.shape[-1])), axis=-1))
 
 
-def stage_hops(step: Step, load: StepLoad) -> tuple[Floats, Floats, Floats]:
-    """By stage: the wire latency, hops and remote hops that a streamed chunk meets."""
-    if (not load.branches) if step.pipelined else step.repeat > 1:
-        # Round a ring or down a chain, it meets each hop once, not the slowest one every time.
-        return load.mean_latency, load.hop, load.remote
-    return load.latency, load.hop, np.ceil(load.remote)
-
-
-def _in_lockstep(load: StepLoad, repeat: int) -> tuple[Floats, Floats]:
-    """Rows of (latency, time by kind) for the steps of a pipeline, and how often each occurs.
+def _in_lockstep(load: StepLoad, repeat: int) -> Floats:
+    """Rows of time by kind of link, for the steps of a pipeline.
 
     While it fills and drains, only a window of its stages is at work. They take no longer than
     they would one after another, nor than all stages would together.
     """
-    stages = np.column_stack([load.latency, load.peaks])
-    if len(stages) == 1:
-        return stages, np.array([float(repeat)])
-    full = np.append(load.latency.max(), load.steady)
-    window = min(repeat, len(stages))
-    totals = np.cumsum(np.pad(stages, ((window, window - 1), (0, 0))), axis=0)
-    times = np.vstack([np.minimum(totals[window:] - totals[:-window], full), full])
-    return times, np.append(np.ones(len(times) - 1), repeat - window)
+    if len(load.peaks) == 1 or repeat == 1:
+        return load.peaks * repeat
+    window = min(repeat, len(load.peaks))
+    totals = np.cumsum(np.pad(load.peaks, ((window, window - 1), (0, 0))), axis=0)
+    filling = np.minimum(totals[window:] - totals[:-window], load.steady)
+    return np.vstack([filling, load.steady * (repeat - window)])
+
+
+def _merged(rows: Floats) -> Floats:
+    """Add up the rows that are in proportion, since the same kind of link limits them all."""
+    total = rows.sum(axis=1)
+    rows = np.compress(total > 0, rows, axis=0)
+    if len(rows) < 2:
+        return rows
+    shares = rows @ np.sqrt(np.arange(rows.shape[1]) + np.pi) / total[total > 0]
+    which = np.unique(shares.round(10), return_inverse=True)[1]
+    return np.column_stack([np.bincount(which, column) for column in rows.T])
+
+
+def _switch_ports(steps: list[Routed], ranks: int) -> int:
+    ends = [pairs[:2] for _, pairs, _ in steps if pairs is not None]
+    rank, switch = np.sort(np.hstack([np.empty((2, 0), np.int64), *ends]), axis=0)
+    ports = np.unique((switch * ranks + rank)[(rank < ranks) & (switch >= ranks)])
+    return int(np.bincount(ports // ranks, minlength=1).max())
+
+
+def _messages(sent: Routed, ranks: int) -> Floats:
+    """The most peers that one rank has in a step, and how many of those are on other hosts."""
+    step, pairs, load = sent
+    if pairs is None:
+        pattern = step.sends[0].pattern
+        assert isinstance(pattern, AllPairs)
+        peers = pattern.groups.shape[1] - 1
+        return np.array([peers, peers * load.remote[0]])
+    moves = pairs[0] != pairs[1]
+    src, dst, delay = pairs[:3, moves]
+    span = int(pairs[:2].max()) + 1
+    _, first = np.unique((delay * span + src) * span + dst, return_index=True)
+    remote, most = load.remote[moves][first], np.zeros(2)
+    for end in (src[first], dst[first]):
+        peers = np.bincount(end, minlength=ranks)[:ranks].max()
+        most = np.maximum(most, peers * np.array([1, remote.mean() if len(remote) else 0]))
+    return most * (1 if step.pipelined else step.repeat)

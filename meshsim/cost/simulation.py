@@ -8,10 +8,11 @@ import numpy as np
 
 from meshsim.cost.estimates import cheapest
 from meshsim.cost.flows import run_flows, within_transfer_limit
+from meshsim.cost.latency import HOPS, REMOTE, WIRE, Waits, quickest_hop
 from meshsim.cost.placement import Placement, place
 from meshsim.cost.prices import Tariff
-from meshsim.cost.profile import stage_hops
-from meshsim.cost.step_loads import StepLoad, listed_pairs, step_load
+from meshsim.cost.profile import routed_steps
+from meshsim.cost.step_loads import listed_pairs
 from meshsim.errors import ScheduleError
 from meshsim.schedules import Schedule
 from meshsim.schedules.patterns import Step
@@ -63,7 +64,7 @@ class Simulation:
         """The bytes that crossed from one graph node to another, for each link that was used."""
         router, work = self._topology._router, self._work
         amounts = work.size * np.bincount(work.route, minlength=len(work.size))
-        by_link = (router.loads(self._routes, amounts) / router.widths)[router.bundle_of_link]
+        by_link = router.by_link(router.loads(self._routes, amounts))
         loads: dict[tuple[Hashable, Hashable], float] = {}
         for index in np.flatnonzero(by_link).tolist():
             ends = router.network.link(index)[:2]
@@ -103,8 +104,8 @@ def simulate(
     if schedule._cut_to_suit or placement.topology.calibration:
         priced = cheapest(schedule._goal, size, placement, schedule)
         schedule = priced.schedule if schedule._cut_to_suit else schedule
-    pairs = sum(step.repeat * len(send.pattern) for step in schedule._steps for send in step.sends)
-    within_transfer_limit(pairs * len(placement.groups))
+    sends = (step.repeat * len(send.pattern) for step in schedule._steps for send in step.sends)
+    within_transfer_limit(sum(sends) * len(placement.groups))
 
     size = 0 if schedule.collective == "barrier" else size
     tariff = priced._option.price.tariff if priced and priced.time else None
@@ -123,12 +124,18 @@ def simulate(
     return Simulation(schedule, start, end, placement.topology, work, nodes, routes)
 
 
-def _streamed_latency(step: Step, delay: Ints, load: StepLoad, tariff: Tariff) -> Floats:
-    """By turn and pair, the latency under a library. In a pipeline only the first chunk pays it."""
-    wire, hop, remote = stage_hops(step, load)
-    first = (wire + tariff.hop * (hop - remote) + tariff.remote_hop * remote)[delay]
-    later = np.arange(step.repeat)[:, None] > 0
-    return np.where(later & step.pipelined, tariff.chunk, first)
+def _latencies(
+    step: Step, delay: Ints, own: Floats, waits: Waits, later: float, tariff: Tariff | None
+) -> Floats:
+    """By turn and pair. `own` is that of each pair's route, and `later` that of a later chunk."""
+    first = own
+    if tariff:
+        cost, later = waits.by_stage.T, later + tariff.chunk
+        local = cost[HOPS] - cost[REMOTE]
+        first = (cost[WIRE] + tariff.hop * local + tariff.remote_hop * cost[REMOTE])[delay]
+    elif waits.circles:
+        first = waits.by_stage[delay, WIRE]
+    return np.where((np.arange(step.repeat)[:, None] > 0) & step.pipelined, later, first)
 
 
 def _work(
@@ -138,25 +145,28 @@ def _work(
     endpoints = placement.endpoints(schedule)
     slots = np.arange(endpoints.size).reshape(endpoints.shape).T
     none = np.empty(0, np.int64)
-    ends, counts, steps, used, waits = [none.reshape(0, 2)], [none], [none], [none], [np.empty(0)]
-    first_step = first_route = 0
-    for step in schedule._steps:
+    ends, counts, delays = [none.reshape(0, 2)], [none], []
+    for step in schedule._pattern:
         src, dst, delay, count = listed_pairs(step)
-        delay = np.repeat(delay, len(endpoints))
         ends.append(pairs_of(slots[src], slots[dst]))
         counts.append(np.repeat(count, len(endpoints)))
+        delays.append(np.repeat(delay, len(endpoints)))
+    pairs = np.concatenate(ends)
+    nodes = endpoints.ravel()[pairs]
+    routes = placement.routes(nodes)
+
+    waits = routed_steps(schedule, placement)[1]
+    later, steps, used, latencies = quickest_hop(waits), [none], [none], [np.empty(0)]
+    first_step = first_route = 0
+    for step, delay, wait in zip(schedule._pattern, delays, waits, strict=True):
+        mine = first_route + np.arange(len(delay))
         when = (np.arange(step.repeat)[:, None] + delay).ravel()
         order = np.argsort(when, kind="stable") if step.depth else slice(None)
         steps.append(first_step + when[order])
-        used.append(first_route + np.tile(np.arange(len(delay)), step.repeat)[order])
-        if tariff:
-            load = step_load(step, endpoints, placement)
-            waits.append(_streamed_latency(step, delay, load, tariff).ravel()[order])
+        used.append(np.tile(mine, step.repeat)[order])
+        by_turn = _latencies(step, delay, routes.latency[mine], wait, later, tariff)
+        latencies.append(by_turn.ravel()[order])
         first_step, first_route = first_step + len(step), first_route + len(delay)
-    pairs, route = np.concatenate(ends), np.concatenate(used)
-    nodes = endpoints.ravel()[pairs]
-    routes = placement.routes(nodes)
-    latency = np.concatenate(waits) if tariff else routes.latency[route]
     sizes = np.concatenate(counts, dtype=float) * chunk
-    work = Work(np.concatenate(steps), route, latency, sizes, *np.ascontiguousarray(pairs.T))
-    return work, nodes, routes
+    transfers = np.concatenate(steps), np.concatenate(used), np.concatenate(latencies)
+    return Work(*transfers, sizes, *np.ascontiguousarray(pairs.T)), nodes, routes

@@ -13,12 +13,14 @@ from meshsim.topology import DeviceType, Topology
 from meshsim.topology.clusters import (
     LINK_LATENCY,
     NIC_LATENCY,
+    NODES_PER_LEAF,
     FabricDesign,
     nearest_nics,
     per_node,
     wire_leaves,
 )
 from meshsim.topology.network import Cable, Ints, Wiring, cable, device_count
+from meshsim.topology.tiers import checked_tier
 from meshsim.units import Quantity
 
 _MOST_NVLINKS = 18  # of any GPU
@@ -99,7 +101,7 @@ def read_nvidia_smi(
     between = pcie_bandwidth if socket_bandwidth is None else socket_bandwidth
     socket = cable(between, LINK_LATENCY, "pcie", "socket_bandwidth")
     network = cable(nic_bandwidth, NIC_LATENCY, "network", "nic_bandwidth")
-    fabric = FabricDesign(network, oversubscription=oversubscription)
+    fabric = FabricDesign(network, (checked_tier(NODES_PER_LEAF, oversubscription),))
     used = _nics_in_use(str(path), matrix, nics, nodes)
 
     cells = [[matrix.cells[a, b] for b in matrix.gpus] for a in matrix.gpus]

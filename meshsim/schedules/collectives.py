@@ -23,6 +23,8 @@ COLLECTIVES = (
 )
 # These cut the row into one part for each rank.
 PARTITIONED = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
+# Libraries have no algorithm for these. They post a send and a receive for each peer.
+POINT_TO_POINT = ("all_to_all", "gather", "scatter", "send_recv", "permute")
 REDUCING = ("all_reduce", "reduce_scatter", "reduce")
 OPS = ("sum", "prod", "min", "max", "mean", "band", "bor", "bxor")
 

@@ -55,7 +55,9 @@ class Algorithm:
                 f"{self.name} does not fit {request.collective} on {request.ranks:,} ranks: "
                 f"{str(error).rstrip('.')}."
             ) from None
-        recipe = functools.partial(self.build, request) if self.built_in else None
+        if not self.built_in:
+            return _renamed(written, self.name)
+        recipe = functools.partial(self.build, request)
         return replace(written, algorithm=self.name, _recipe=recipe, _cut_to_suit=cut_to_suit)
 
     def _check(self, request: Request, written: Schedule) -> None:
@@ -66,6 +68,16 @@ class Algorithm:
             raise ScheduleError(f"it is no pipeline, and always has {written.chunks} chunks")
         elif not self.channelled and request.channels not in (None, 1):
             raise ScheduleError("it takes no channels")
+
+
+def _renamed(written: Schedule, name: str) -> Schedule:
+    """A user's algorithm may hand on a built-in schedule, whose chunks may still be open."""
+    recipe = written._recipe and functools.partial(_write_as, written._recipe, name)
+    return replace(written, algorithm=name, _recipe=recipe)
+
+
+def _write_as(recipe: Callable[[int | None], Schedule], name: str, chunks: int | None) -> Schedule:
+    return _renamed(recipe(chunks), name)
 
 
 def require_goal(given: Schedule, goal: Goal) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,16 @@ from meshsim.schedules.patterns import Step
 from meshsim.schedules.schedule import Schedule
 from meshsim.topology import Topology
 from meshsim.topology.network import Ints
+
+
+class Groups(NamedTuple):
+    """Ranks, group after group, and each group in the topology's order. Groups may be unequal."""
+
+    ranks: Ints
+    group: Ints  # of each entry of `ranks`
+    position: Ints  # and its place in that group
+    starts: Ints  # by group
+    sizes: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +63,8 @@ class Request:
             raise ScheduleError("it follows a topology, so pass one in place of a number of ranks")
         return self.topology
 
-    def _grouped_by(self, labels: Ints, what: str) -> Ints:
-        """The ranks with one row for each label, each row in the topology's order."""
-        counts = np.unique(labels, return_counts=True)[1]
-        if counts.min() != counts.max():
-            raise ScheduleError(
-                f"it needs as many ranks on each {what}, "
-                f"but one has {counts.min()} and another {counts.max()}"
-            )
-        return np.lexsort((self.members, labels)).reshape(len(counts), -1)
+    def _grouped_by(self, labels: Ints) -> Groups:
+        ranks = np.lexsort((self.members, labels))
+        sizes = np.unique(labels, return_counts=True)[1]
+        group, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes) - sizes
+        return Groups(ranks, group, np.arange(self.ranks) - starts[group], starts, sizes)

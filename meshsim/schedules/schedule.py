@@ -13,6 +13,7 @@ from meshsim.schedules.patterns import Step
 from meshsim.schedules.proof import prove
 from meshsim.schedules.runner import run_on_buffers
 from meshsim.schedules.spelling import Table, chunks_in, join, spell
+from meshsim.schedules.structure import fan_in, with_pipelines
 from meshsim.support.display import picture
 
 MAX_RUN = 2**26
@@ -87,6 +88,15 @@ class Schedule:
         shape = (self.ranks + self.switches, self.chunks + self.scratch)
         tables = self._tables(MAX_RUN, "run")
         return run_on_buffers(self._goal, self.chunks, shape, tables, buffers, op)
+
+    @cached_property
+    def _pattern(self) -> tuple[Step, ...]:
+        """The steps to price. Those of a builder are plain, and may spell out a pipeline."""
+        return self._steps if self._recipe else with_pipelines(self._steps)
+
+    @cached_property
+    def _fan_in(self) -> int:
+        return fan_in(self._steps, self.ranks)
 
     def _require_proof(self) -> None:
         """Verify a user's schedule, once. The built-in algorithms are proved by the tests."""

@@ -35,7 +35,7 @@ def spell(steps: Sequence[Step]) -> Iterator[Table]:
         batch = step.repeat if step.depth else max(1, _BATCH // sum(map(chunks_in, step.sends)))
         for first in range(0, step.repeat, batch):
             turns = np.arange(first, min(first + batch, step.repeat))[:, None]
-            table = join([_spell_send(send, start, turns) for send in step.sends])
+            table = join([spell_send(send, start, turns) for send in step.sends])
             order = np.argsort(table.step, kind="stable")
             yield Table._make(column[order] for column in table)
         start += len(step)
@@ -46,9 +46,10 @@ def join(tables: Sequence[Table]) -> Table:
     return Table._make(map(np.concatenate, zip(empty, *tables, strict=True)))
 
 
-def _spell_send(send: Send, start: int, turns: Ints) -> Table:
+def spell_send(send: Send, start: int, turns: Ints, to: int | None = None) -> Table:
+    """A column of turns of one send or, with `to`, only what that rank receives in them."""
     pairs = send.pattern.listed()
-    counts = np.broadcast_to(send.count, len(pairs))
+    counts = np.broadcast_to(send.count, len(pairs)) * (to is None or pairs.dst == to)
     pair = np.repeat(np.arange(len(pairs)), counts)
     item = np.arange(len(pair)) - (np.cumsum(counts) - counts)[pair]
     t = Transfers(pairs.src[pair], pairs.dst[pair], pair, item, turns)

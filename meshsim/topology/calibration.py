@@ -1,79 +1,23 @@
-"""The calibration record: what a communication library adds to ideal links, by named parameter."""
+"""The calibration record: what a library and a fabric add to ideal links, and the evidence."""
 
 import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from meshsim.errors import TopologyError, unknown
+from meshsim.errors import TopologyError, counted, unknown, whole_number
+from meshsim.topology.parameters import FITTED, HELD, NOT_IN_VERSION_1, with_held
+
+VERSION = 2
+FABRICS = {"infiniband": "InfiniBand", "roce": "RoCE", "efa": "EFA", "slingshot": "Slingshot"}
 
 
-class Parameter(NamedTuple):
-    """What is believed before any measurement."""
-
-    typical: float
-    spread: float  # the standard deviation of its logarithm
-    most: float = math.inf
-
-
-def _us(typical: float, spread: float = 0.6) -> Parameter:
-    return Parameter(typical * 1e-6, spread)
-
-
-def _share(typical: float, spread: float = 0.1) -> Parameter:
-    return Parameter(typical, spread, 1.0)
-
-
-# docs/calibration.md says what each means, and where its typical value comes from.
-_NCCL = {
-    "launch": _us(5),
-    "ll128_launch": _us(5),
-    "simple_launch": _us(8),
-    "in_switch_launch": _us(25),
-    "ll_hop": _us(0.3, 1),
-    "ll128_hop": _us(0.8),
-    "simple_hop": _us(1.5),
-    "network_hop": _us(2, 1.5),
-    "network_handshakes": Parameter(0.7, 0.7),
-    "ll128_network_hop": _us(2),
-    "simple_network_hop": _us(8),
-    "tree_network_hop": _us(1.5),
-    "chunk_gap": _us(0.15, 1),
-    "link_efficiency": _share(0.8, 0.3),
-    "pcie_efficiency": _share(0.98, 0.3),
-    "network_efficiency": _share(0.97, 0.1),
-    "ll_efficiency": _share(0.3, 0.4),
-    "ll_network_efficiency": _share(0.15, 0.6),
-    "ll128_efficiency": _share(0.8, 0.15),
-    "ll128_network_efficiency": _share(0.8, 0.15),
-    "tree_efficiency": _share(0.75, 0.15),
-    "tree_network_efficiency": _share(0.9),
-    "in_switch_efficiency": _share(0.76),
-    "in_switch_tree_efficiency": _share(0.75),
-    "ll_network_ramp": _us(20, 1.5),
-    "tree_ramp": _us(3, 1.5),
-    "ll128_ramp": _us(3, 1),
-    "simple_ramp": _us(6, 1),
-    "copy_bandwidth": Parameter(1e12, 1),
-    "p2p_launch": _us(7),
-    "p2p_simple_launch": _us(4),
-    "p2p_message": _us(0.2, 1),
-    "p2p_network_message": _us(0.8),
-    "p2p_efficiency": _share(0.97),
-    "lone_peer_efficiency": _share(0.9),
-    "p2p_ramp": _us(10, 1),
-    "p2p_copy_bandwidth": Parameter(1.5e12, 1),
-}
-_XLA = {
-    "launch": _us(2, 1),
-    "hop": _us(0.1, 1),
-    "network_hop": _us(5, 1),
-    "chunk_gap": _us(0.15, 1),
-    "link_efficiency": _share(0.9, 0.3),
-    "ramp": _us(0.1, 1),
-}
-PARAMETERS = {"nccl": _NCCL, "xla": _XLA}
+def checked_fabric(name: object) -> str | None:
+    if name is not None and not (isinstance(name, str) and name in FABRICS):
+        raise TopologyError(unknown("fabric", name, FABRICS))
+    return name
 
 
 class Coverage(NamedTuple):
@@ -86,9 +30,10 @@ class Coverage(NamedTuple):
 
 @dataclass(frozen=True)
 class Calibration:
-    """Parameters of a library, and the evidence for them. `calibrate` makes one.
+    """Parameters of a library and a fabric, and the evidence for them. `calibrate` makes one.
 
     The errors are medians of |predicted / measured - 1| over the measurements that were fitted.
+    `unfixed` names the parameters that those measurements left near where they started.
     """
 
     library: str
@@ -97,49 +42,115 @@ class Calibration:
     measurements: int = 0
     error_before: float | None = None
     error_after: float | None = None
+    unfixed: tuple[str, ...] = ()
+    fabric: str | None = None  # the kind of network whose published runs it starts from
+    _chip: str | None = None  # that the measurements were of, if they are the published ones
+    _fabric_measurements: int = 0
 
     @property
     def parameters(self) -> dict[str, float]:
         """By name: seconds, bytes a second, or a fraction."""
         return dict(self._values)
 
+    @cached_property
+    def _constants(self) -> dict[str, float]:
+        return with_held(self.library, self.parameters)
+
+    @property
+    def to_measure(self) -> dict[str, tuple[str, ...]]:
+        """Runs that would add most, each with the parameters that it would fix."""
+        runs: dict[str, tuple[str, ...]] = {}
+        for name in self.unfixed:
+            shown_by = FITTED[self.library][name].shown_by
+            runs[shown_by] = (*runs.get(shown_by, ()), name)
+        return dict(sorted(runs.items(), key=lambda run: -len(run[1])))
+
     def _as_json(self) -> dict[str, Any]:
         return {
+            "version": VERSION,
             "library": self.library,
+            "chip": self._chip,
+            "fabric": self.fabric,
             "measurements": self.measurements,
+            "fabric_measurements": self._fabric_measurements,
             "error_before": self.error_before,
             "error_after": self.error_after,
             "coverage": {each.collective: each[1:] for each in self.coverage},
+            "unfixed": self.unfixed,
             "parameters": self.parameters,
         }
 
     @classmethod
     def _from_json(cls, saved: Mapping[str, Any]) -> "Calibration":
-        if (library := saved["library"]) not in PARAMETERS:
-            raise TopologyError(unknown("library", library, PARAMETERS))
-        known = PARAMETERS[library]
-        for name, value in saved["parameters"].items():
-            if name not in known:
-                raise TopologyError(unknown("calibration parameter", name, known))
-            most = known[name].most
-            if not (isinstance(value, numbers.Real) and 0 < float(value) <= min(most, 1e300)):
-                limit = "finite" if most == math.inf else f"at most {most:g}"
-                raise TopologyError(f"{name} must be above zero and {limit}, not {value!r}.")
+        if (library := saved["library"]) not in FITTED:
+            raise TopologyError(unknown("library", library, FITTED))
+        version = saved.get("version", 1)
+        if whole_number(version, "a calibration's version", TopologyError, 1, VERSION) == 1:
+            saved = _migrated(saved)
+        for name in saved["unfixed"]:
+            if name not in FITTED[library]:
+                raise TopologyError(unknown("unfixed parameter", name, FITTED[library]))
+        errors = (saved[key] for key in ("error_before", "error_after"))
+        before, after = (None if error is None else float(error) for error in errors)
         return cls(
             library,
-            tuple((name, float(saved["parameters"][name])) for name in known),
-            tuple(Coverage(str(c), int(a), int(b)) for c, (a, b) in saved["coverage"].items()),
-            int(saved["measurements"]),
-            *(
-                None if saved[key] is None else float(saved[key])
-                for key in ("error_before", "error_after")
+            _checked_values(library, saved["parameters"]),
+            tuple(
+                Coverage(str(collective), _count(fewest), _count(most))
+                for collective, (fewest, most) in saved["coverage"].items()
             ),
+            _count(saved["measurements"]),
+            before,
+            after,
+            tuple(saved["unfixed"]),
+            checked_fabric(saved["fabric"]),
+            None if saved["chip"] is None else str(saved["chip"]),
+            _count(saved["fabric_measurements"]),
         )
 
+    def _advice(self) -> list[str]:
+        lines = [f"  {run}: {', '.join(names)}" for run, names in self.to_measure.items()]
+        return ["The measurements could not fix every parameter. Measure next:", *lines] * bool(
+            lines
+        )
+
+    def __str__(self) -> str:
+        return "\n".join([repr(self), *self._advice()])
+
     def __repr__(self) -> str:
-        fitted = f"{self.measurements:,} measurements"
+        fitted = counted(self.measurements, "measurement")
         if self.error_before is not None and self.error_after is not None:
             fitted += (
                 f", median error {self.error_before:.1%} before and {self.error_after:.1%} after"
             )
-        return f"<Calibration for {self.library}: {fitted}>"
+        if self.unfixed:
+            fitted += f"; {counted(len(self.unfixed), 'parameter')} not fixed"
+        fabric = f" on {self.fabric}" if self.fabric else ""
+        return f"<Calibration for {self.library}{fabric}: {fitted}>"
+
+
+def _count(value: object) -> int:
+    return whole_number(value, "a count in a calibration", TopologyError, 0)
+
+
+def _checked_values(library: str, given: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:
+    known = FITTED[library] | HELD[library]
+    for name, value in given.items():
+        if name not in known:
+            raise TopologyError(unknown("calibration parameter", name, known))
+        most = 1 if known[name].most <= 1 else math.inf
+        is_number = isinstance(value, numbers.Real) and 0 <= float(value) <= min(most, 1e300)
+        may_be_zero = name in HELD[library] and not name.endswith(("efficiency", "bytes"))
+        if not is_number or not (value or may_be_zero):
+            limit = "finite" if most == math.inf else f"at most {most:g}"
+            raise TopologyError(f"{name} must be above zero and {limit}, not {value!r}.")
+    return tuple(
+        (name, float(given[name])) for name in known if name in FITTED[library] | {**given}
+    )
+
+
+def _migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """It keeps every parameter that it had, and the terms that it lacked are switched off."""
+    parameters = saved["parameters"] | NOT_IN_VERSION_1[saved["library"]]
+    added = {"unfixed": (), "fabric": None, "chip": None, "fabric_measurements": 0}
+    return {**saved, **added, "parameters": parameters}

@@ -25,9 +25,11 @@ class _Source(NamedTuple):
 _SOURCES = {
     "dgx-1": _Source("v100", "a100"),
     "dgx-a100": _Source("a100", "a100"),
+    "dgx-a100-40gb": _Source("a100", "a100", borrowed=True),
     "aws-p4d": _Source("a100", "a100", borrowed=True),
     "dgx-h100": _Source("h100", "h100"),
     "aws-p5": _Source("h100", "h100"),
+    "h800": _Source("h100", "h100", borrowed=True),
     "dgx-h200": _Source("h200", "h100"),
     "gh200-slingshot": _Source("h100", "h100", borrowed=True),
     "dgx-b200": _Source("b200", "h100"),
@@ -86,5 +88,7 @@ def upgraded(saved: DeviceType) -> DeviceType:
         flops = {dtype: rate * 1e12 for dtype, rate in listed if rate}
         if saved == DeviceType(name, f"{memory}GB", f"{bandwidth}TB/s", flops):
             document = yaml.safe_load((_FOLDER / f"{machine}.yaml").read_text(encoding="utf-8"))
-            return from_data_sheet(document["device"])._with_fit(fit_of(machine))
+            return from_data_sheet(document["device"] | {"memory": saved.memory})._with_fit(
+                fit_of(machine)
+            )
     return saved

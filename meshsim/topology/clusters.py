@@ -1,4 +1,4 @@
-"""Clusters: nodes of devices with fast links inside, and NICs onto a leaf-and-spine network."""
+"""Clusters: nodes of devices with fast links inside, and NICs onto tiers of switches."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ from meshsim.topology.network import (
     device_count,
     within_edge_limit,
 )
-from meshsim.topology.shapes import add_spines, check_oversubscription
+from meshsim.topology.tiers import Tier, Tiers, checked_tiers, join_leaves
 from meshsim.topology.topology import Topology
 from meshsim.units import Quantity
 
@@ -24,6 +24,7 @@ MAX_PER_NODE = 4096
 # No vendor publishes these. A route has two such links, which add up to NCCL's quickest hop.
 LINK_LATENCY = "0.3us"
 NIC_LATENCY = "1.35us"
+NODES_PER_LEAF = 32
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,11 @@ class FabricDesign:
     """The network between nodes."""
 
     link: Cable
-    nodes_per_leaf: int = 32
+    tiers: tuple[Tier, ...]
     rail_optimised: bool = True
-    oversubscription: float = 1
     spines: int | None = None
     leaves_reduce: bool = False
-
-    def __post_init__(self) -> None:
-        check_oversubscription(self.oversubscription)
+    uplink_latency: float | None = None  # of a link between switches, if not that of `link`
 
 
 def nearest_nics(devices: int, nics: int) -> Ints:
@@ -108,13 +106,16 @@ def _wire_fabric(wiring: Wiring, devices: Ints, node: NodeDesign, fabric: Fabric
 
 def wire_leaves(wiring: Wiring, nics: Ints, rail: Ints, fabric: FabricDesign) -> None:
     """Join the NICs, a row for each node, to leaves and spines. Column k is on `rail[k]`."""
-    per_leaf = min(len(nics), fabric.nodes_per_leaf)
+    per_leaf = min(len(nics), fabric.tiers[0].nodes)
     pods, rails = -(-len(nics) // per_leaf), int(rail.max()) + 1
     names = [f"leaf{pod}.{i}" for pod in range(pods) for i in range(rails)]
     leaves = wiring.switches(names, reduces=fabric.leaves_reduce).reshape(pods, rails)
     wiring.connect(nics, leaves[np.arange(len(nics))[:, None] // per_leaf, rail], fabric.link)
     ports = per_leaf * int(np.bincount(rail).max())
-    add_spines(wiring, leaves, ports, fabric.link, fabric.oversubscription, fabric.spines)
+    uplink = fabric.link
+    if fabric.uplink_latency is not None:
+        uplink = uplink._replace(latency=fabric.uplink_latency)
+    join_leaves(wiring, leaves, ports, uplink, fabric.tiers, fabric.spines)
 
 
 def cluster(
@@ -127,9 +128,10 @@ def cluster(
     *,
     link_latency: Quantity = LINK_LATENCY,
     nic_latency: Quantity = NIC_LATENCY,
-    nodes_per_leaf: int = 32,
+    nodes_per_leaf: int = NODES_PER_LEAF,
     rail_optimised: bool = True,
     oversubscription: float = 1,
+    tiers: Tiers | None = None,
     spines: int | None = None,
     switch_reduces: bool = False,
     leaves_reduce: bool = False,
@@ -142,7 +144,8 @@ def cluster(
 
     `link_bandwidth` is from a device to its node's switch or, with `intra="mesh"`, between each two
     devices. Latencies are those of one link. On a rail-optimised network the k-th NICs of
-    `nodes_per_leaf` nodes share a leaf; otherwise all their NICs do.
+    `nodes_per_leaf` nodes share a leaf; otherwise all their NICs do. `tiers`, as for `hardware`,
+    takes the place of `nodes_per_leaf` and `oversubscription`.
     """
     if intra not in ("switch", "mesh"):
         raise TopologyError(unknown("intra", intra, ["switch", "mesh"]))
@@ -159,9 +162,8 @@ def cluster(
         switch_reduces=switch_reduces,
     )
     per_leaf = device_count(nodes_per_leaf, "nodes_per_leaf")
-    fabric = FabricDesign(
-        network, per_leaf, bool(rail_optimised), oversubscription, spines, leaves_reduce
-    )
+    levels = checked_tiers(tiers, per_leaf, oversubscription)
+    fabric = FabricDesign(network, levels, bool(rail_optimised), spines, leaves_reduce)
     return Topology._of(wire_cluster(nodes, node, fabric), f"cluster({nodes}x{devices})")
 
 

@@ -85,7 +85,7 @@ def network_of(
     device_type, device_types = codes_of(each.get("type", DEFAULT_TYPE) for _, each in devices)
     kind, kind_names = codes_of(each.kind for each in cables)
     ways = 2 if duplex else 1
-    return Network(
+    network = Network(
         names=tuple(map(plain_name, index)),
         host=host,
         forwards=np.array([each.get("forwards", True) for _, each in nodes], bool),
@@ -102,6 +102,13 @@ def network_of(
         duplex=duplex,
         torus=_read_torus(torus, len(nodes)) if len(devices) == len(nodes) else (),
     )
+    nominal = [
+        cable(each["degraded_from"], 0, what=f"degraded_from of edge ({u!r}, {v!r})").bandwidth
+        if "degraded_from" in each
+        else 0.0
+        for u, v, each in edges
+    ]
+    return network.at_bandwidth(network.bandwidth, np.repeat(nominal, ways))
 
 
 def nodes_of(network: Network) -> Iterator[tuple[Hashable, dict[str, Any]]]:
@@ -118,9 +125,13 @@ def nodes_of(network: Network) -> Iterator[tuple[Hashable, dict[str, Any]]]:
 def edges_of(network: Network) -> Iterator[tuple[Hashable, Hashable, dict[str, Any]]]:
     """Each edge with all its attributes."""
     ways = 2 if network.duplex else 1
-    columns = (network.tail, network.head, network.bandwidth, network.latency, network.kind)
-    for u, v, bandwidth, latency, kind in zip(*(c[::ways].tolist() for c in columns), strict=True):
+    ends = network.tail, network.head
+    columns = (*ends, network.bandwidth, network.nominal, network.latency, network.kind)
+    rows = zip(*(column[::ways].tolist() for column in columns), strict=True)
+    for u, v, bandwidth, nominal, latency, kind in rows:
         attributes = {"bandwidth": bandwidth, "latency": latency, "kind": network.kind_names[kind]}
+        if nominal > bandwidth:
+            attributes["degraded_from"] = nominal
         yield network.names[u], network.names[v], attributes
 
 

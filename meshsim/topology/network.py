@@ -89,6 +89,16 @@ class Network:
     kind_names: tuple[str, ...]
     duplex: bool
     torus: tuple[tuple[int, bool], ...]  # (extent, wraps) of each dimension, if it is one
+    slowed_from: Floats | None = None  # by link, its bandwidth as built, if any is degraded
+
+    @property
+    def nominal(self) -> Floats:
+        """By link, its bandwidth as built."""
+        return self.bandwidth if self.slowed_from is None else self.slowed_from
+
+    def at_bandwidth(self, bandwidth: Floats, nominal: Floats) -> "Network":
+        slowed_from = np.maximum(nominal, bandwidth) if (nominal > bandwidth).any() else None
+        return replace(self, bandwidth=bandwidth, slowed_from=slowed_from)
 
     @property
     def devices(self) -> int:
@@ -120,7 +130,8 @@ class Network:
             name: getattr(self, name)[kept] for name in ("tail", "head", "bandwidth", "latency")
         }
         kind, names = codes_of(self.kind_names[kind] for kind in self.kind[kept].tolist())
-        return replace(self, **columns, kind=kind, kind_names=names)
+        network = replace(self, **columns, kind=kind, kind_names=names)
+        return network.at_bandwidth(network.bandwidth, self.nominal[kept])
 
     def link(self, index: int) -> Link:
         src, dst = self.names[self.tail[index]], self.names[self.head[index]]

@@ -1,8 +1,8 @@
 """Routing on any network, by search.
 
 A route takes the fewest links, and among those the fewest PCIe links. On a torus it corrects one
-coordinate after another. Where paths tie, the bytes are spread evenly over all of them, or a hash
-of the seed and the two ends picks one.
+coordinate after another. Where paths tie, each takes bytes in proportion to its narrowest link, or
+a hash of the seed and the two ends picks one.
 """
 
 import itertools
@@ -11,7 +11,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from meshsim.errors import TopologyError
-from meshsim.topology.network import Floats, Ints, Network
+from meshsim.topology.network import Flags, Floats, Ints, Network
+from meshsim_kernels.capacity import weigh_paths
 from meshsim_kernels.loads import add_loads
 from meshsim_kernels.routes import SPREAD, Routes, find_routes
 from meshsim_kernels.search import Graph, explore, load_all_pairs, new_search
@@ -19,6 +20,7 @@ from meshsim_kernels.search import Graph, explore, load_all_pairs, new_search
 MAX_ROUTE_LINKS = 2**26  # links crossed by all the routes of one step
 MAX_LISTED_PAIRS = 2**25  # of an all-pairs exchange that is routed pair by pair
 MAX_SEARCHED_LINKS = 2**32  # sources times links, for one that is routed source by source
+FEW_PAIRS = 2**12  # up to here, an all-pairs exchange is always routed pair by pair
 _BATCH = 2**18
 
 
@@ -30,7 +32,8 @@ def graph_of(tail: Ints, head: Ints, toll: Ints, latency: Floats, forwards: np.n
     """Index links by both of their ends, for the search kernels."""
     counts = [np.bincount(ends + 1, minlength=len(forwards) + 1) for ends in (tail, head)]
     links = np.argsort([tail, head], axis=1, kind="stable")
-    return Graph(np.cumsum(counts, axis=1), links, np.array([head, tail]), toll, latency, forwards)
+    starts, far_end = np.cumsum(counts, axis=1), np.array([head, tail])
+    return Graph(starts, links, far_end, toll, latency, forwards, np.ones(len(tail)))
 
 
 def empty_routes(routes: int, links: int) -> Routes:
@@ -44,27 +47,61 @@ def pairs_of(src: np.typing.ArrayLike, dst: np.typing.ArrayLike) -> Ints:
 
 
 class Router:
-    """Finds routes over *bundles*: sets of links that always share their traffic evenly."""
+    """Finds routes over *bundles*: sets of links that act as one, with all their bandwidth."""
 
     def __init__(self, network: Network, bundle_of_link: Ints) -> None:
         self.network = network
         self.bundle_of_link = bundle_of_link
         self.widths = np.bincount(bundle_of_link)
+        self.bandwidth: Floats = np.bincount(bundle_of_link, network.bandwidth).astype(float)
         narrowest = np.full(len(self.widths), np.inf)
         np.minimum.at(narrowest, bundle_of_link, network.bandwidth)
-        self.bandwidth: Floats = narrowest * self.widths
         links = np.flatnonzero(network.bandwidth == narrowest[bundle_of_link])
+        self.is_even = len(links) == len(bundle_of_link)
         self.narrowest_link = np.full(len(self.widths), len(bundle_of_link))
         np.minimum.at(self.narrowest_link, bundle_of_link[links], links)
         self.kind = network.kind[self.narrowest_link]
+        self.stranded: Flags = np.zeros(len(network.names), bool)  # by node: it must be relayed
 
     def routes(self, pairs: Ints) -> Routes:
         """The route of each row of (source node, destination node)."""
         raise NotImplementedError
 
+    def stops(self, pairs: Ints) -> Ints:
+        """For each pair, a row of the devices that handle a message, from first to last."""
+        return pairs
+
+    def reached_from(self, switch: int) -> Flags:
+        """By node, whether it has a route to and from a switch of the network."""
+        raise NotImplementedError
+
     def all_pairs(self, groups: Ints) -> tuple[Floats, float]:
         """The load by bundle of one byte between each two of a row, and the longest latency."""
+        count = groups.size * (groups.shape[1] - 1)
+        if count > FEW_PAIRS and (found := self._in_aggregate(groups)):
+            return found
+        if count > MAX_LISTED_PAIRS:
+            raise RoutingLimitError(
+                f"hashed routing and damaged tori route each of the {count:,} pairs by itself, "
+                f"and the limit is {MAX_LISTED_PAIRS:,}."
+            )
+        load, latency = np.zeros(len(self.bandwidth)), 0.0
+        shifts = np.arange(1, groups.shape[1])
+        for batch in np.array_split(shifts, max(1, min(len(shifts), count // _BATCH))):
+            peers = (np.arange(groups.shape[1])[:, None] + batch) % groups.shape[1]
+            routes = self.routes(pairs_of(groups[:, :, None], groups[:, peers]))
+            add_loads(routes, np.ones(len(routes.latency)), load)
+            latency = float(routes.latency.max(initial=latency))
+        return load, latency
+
+    def _in_aggregate(self, groups: Ints) -> tuple[Floats, float] | None:
+        """As `all_pairs`, without listing the pairs; or None if they must be listed."""
         raise NotImplementedError
+
+    def by_link(self, load: Floats) -> Floats:
+        """Each bundle's load, shared among its links."""
+        bundle = self.bundle_of_link
+        return np.asarray(load[bundle] * (self.network.bandwidth / self.bandwidth[bundle]))
 
     def loads(self, routes: Routes, amounts: Floats) -> Floats:
         """The load by bundle when each route carries its amount."""
@@ -90,6 +127,7 @@ class SearchRouter(Router):
         self._graph = graph_of(network.tail, network.head, toll, network.latency, network.forwards)
         self._seed = SPREAD if seed is None else seed
         self._torus = np.array(network.torus, np.int64).reshape(-1, 2)
+        self._links_differ = bool(len(self.bandwidth) and np.ptp(self.bandwidth))
 
     def routes(self, pairs: Ints) -> Routes:
         search = new_search(self._graph)
@@ -98,7 +136,7 @@ class SearchRouter(Router):
         while True:
             done = find_routes(self._graph, search, self._torus, pairs, self._seed, routes, done)
             if done == len(pairs):
-                return routes
+                break
             room = int(1.25 * routes.starts[done] * len(pairs) / done)
             if room > MAX_ROUTE_LINKS:
                 raise RoutingLimitError(
@@ -108,28 +146,23 @@ class SearchRouter(Router):
             room += len(self.bandwidth)
             links, shares = np.resize(routes.links, room), np.resize(routes.shares, room)
             routes = routes._replace(links=links, shares=shares)
+        if self._seed == SPREAD and self._links_differ:
+            weigh_paths(self._graph, self.bandwidth, self.network.nominal, pairs, routes)
+        return routes
 
-    def all_pairs(self, groups: Ints) -> tuple[Floats, float]:
-        load, latency = np.zeros(len(self.bandwidth)), 0.0
-        if self._seed == SPREAD and groups.shape[1] > 16:
-            if len(self._torus) < 2:  # along one dimension, dimension order changes nothing
-                return self._all_pairs_by_source(groups)
-            if self._is_whole_torus():
-                for pairs, amounts in self._legs_by_dimension(groups):
-                    load += self.loads(self.routes(pairs), amounts)
-                return load, self._longest_latency(groups)
-        if (count := groups.size * groups.shape[1]) > MAX_LISTED_PAIRS:
-            raise RoutingLimitError(
-                f"hashed routing and damaged tori route each of the {count:,} pairs by itself, "
-                f"and the limit is {MAX_LISTED_PAIRS:,}."
-            )
-        shifts = np.arange(1, groups.shape[1])
-        for batch in np.array_split(shifts, max(1, min(len(shifts), count // _BATCH))):
-            peers = (np.arange(groups.shape[1])[:, None] + batch) % groups.shape[1]
-            routes = self.routes(pairs_of(groups[:, :, None], groups[:, peers]))
-            add_loads(routes, np.ones(len(routes.latency)), load)
-            latency = float(routes.latency.max(initial=latency))
-        return load, latency
+    def reached_from(self, switch: int) -> Flags:
+        return np.minimum(self.hops_from(switch), self.hops_from(switch, backward=True)) >= 0
+
+    def _in_aggregate(self, groups: Ints) -> tuple[Floats, float] | None:
+        if self._seed != SPREAD or groups.shape[1] <= 16:
+            return None
+        if len(self._torus) < 2:  # along one dimension, dimension order changes nothing
+            return self._all_pairs_by_source(groups)
+        if not self._is_whole_torus():
+            return None
+        legs = self._legs_by_dimension(groups)
+        load = np.sum([self.loads(self.routes(pairs), amounts) for pairs, amounts in legs], axis=0)
+        return load, self._longest_latency(groups)
 
     def _all_pairs_by_source(self, groups: Ints) -> tuple[Floats, float]:
         if groups.size * len(self.bandwidth) > MAX_SEARCHED_LINKS:
@@ -137,10 +170,22 @@ class SearchRouter(Router):
                 f"this network is no tree of switches, so each of {groups.size:,} devices would "
                 f"search {len(self.bandwidth):,} links. The limit is {MAX_SEARCHED_LINKS:,} in all."
             )
-        load, search = np.zeros(len(self.bandwidth)), new_search(self._graph)
-        wanted = np.zeros(len(self.network.names), bool)
-        rows = np.array(groups)
-        return load, max(load_all_pairs(self._graph, search, row, wanted, load) for row in rows)
+        load, latency = self._weighted_by(self.bandwidth, groups)
+        if (nominal := self.network.slowed_from) is not None:
+            # As in `weigh_paths`, a degraded link brings no relief to the others.
+            as_built = self._weighted_by(nominal, groups)[0]
+            load = np.maximum(load, as_built * self.bandwidth / nominal)
+        return load, latency
+
+    def _weighted_by(self, bandwidth: Floats, groups: Ints) -> tuple[Floats, float]:
+        """A search can multiply bandwidths along a path, but cannot take their minimum.
+
+        That comes to the same where tied paths differ in the width of one link.
+        """
+        graph = self._graph._replace(weight=bandwidth / np.exp(np.log(bandwidth).mean()))
+        load, search = np.zeros(len(bandwidth)), new_search(graph)
+        wanted, rows = np.zeros(len(self.network.names), bool), np.array(groups)
+        return load, max(load_all_pairs(graph, search, row, wanted, load) for row in rows)
 
     def _is_whole_torus(self) -> bool:
         network = self.network
@@ -182,19 +227,19 @@ class SearchRouter(Router):
         explore(self._graph, search, int(backward), node)
         return np.asarray(search.depth[int(backward)])
 
-    def unconnected_pair(self) -> tuple[int, int] | None:
-        """Two devices with no route from the first to the second, if there are any."""
-        network, devices = self.network, self.network.devices
+    def unconnected_pair(self, among: Ints) -> tuple[int, int] | None:
+        """Two of these devices with no route from the first to the second, if there are any."""
+        forwards = self.network.forwards
         # One node that forwards, and that has a way to and from every device, settles it.
-        degree = np.diff(self._graph.starts[0]) * network.forwards
+        degree = np.diff(self._graph.starts[0]) * forwards
         hubs = {int(degree.argmax()), len(degree) - 1}
-        for hub in itertools.compress(hubs, network.forwards[list(hubs)]):
-            if all(self.hops_from(hub, back)[:devices].min() >= 0 for back in (False, True)):
+        for hub in itertools.compress(hubs, forwards[list(hubs)]):
+            if self.reached_from(hub)[among].all():
                 return None
-        for src in range(devices):
-            hops = self.hops_from(src)[:devices]
+        for src in among.tolist():
+            hops = self.hops_from(src)[among]
             if hops.min() < 0:
-                return src, int(hops.argmin())
+                return src, int(among[hops.argmin()])
         return None
 
 

@@ -1,7 +1,6 @@
 """Generic networks. Each is ideal, and `bandwidth` and `latency` are those of one link."""
 
 import math
-import numbers
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from meshsim.errors import TopologyError, whole_number
 from meshsim.topology.device import DEFAULT_TYPE, DeviceType
 from meshsim.topology.network import Cable, Ints, Wiring, cable, device_count, within_edge_limit
+from meshsim.topology.tiers import checked_tier, join_leaves
 from meshsim.topology.topology import Topology
 from meshsim.units import Quantity
 
@@ -64,9 +64,7 @@ def torus(
 
     An axis of two devices has one link, whether it wraps or not.
     """
-    if not isinstance(shape, Sequence) or isinstance(shape, str) or not 1 <= len(shape) <= 32:
-        raise TopologyError(f"a torus's shape is 1 to 32 extents, such as (4, 4), not {shape!r}.")
-    extents = [device_count(extent, "a torus extent") for extent in shape]
+    extents = checked_extents(shape)
     wraps = list(wrap) if isinstance(wrap, Sequence) else [wrap] * len(extents)
     if len(wraps) != len(extents):
         raise TopologyError(f"wrap has {len(wraps)} entries, but the shape has {len(extents)}.")
@@ -76,6 +74,12 @@ def torus(
     for axis, (_, closed) in enumerate(dimensions):
         connect_line(wiring, np.moveaxis(grid, axis, -1), link, closed)
     return Topology._of(wiring.network(dimensions), f"torus({'x'.join(map(str, extents))})")
+
+
+def checked_extents(shape: Sequence[int]) -> list[int]:
+    if not isinstance(shape, Sequence) or isinstance(shape, str) or not 1 <= len(shape) <= 32:
+        raise TopologyError(f"a torus's shape is 1 to 32 extents, such as (4, 4), not {shape!r}.")
+    return [device_count(extent, "a torus extent") for extent in shape]
 
 
 def ring(
@@ -120,11 +124,11 @@ def fat_tree(
     can reduce.
     """
     wiring, link = Wiring(n, device_type), cable(bandwidth, latency)
-    check_oversubscription(oversubscription)
     ports = min(n, device_count(devices_per_leaf, "devices_per_leaf"))
     leaves = wiring.switches([f"leaf{i}" for i in range(-(-n // ports))], reduces=reduces)
     wiring.connect(wiring.devices, leaves[wiring.devices // ports], link)
-    add_spines(wiring, leaves, ports, link, oversubscription, spines)
+    tiers = [checked_tier(ports, oversubscription)]
+    join_leaves(wiring, leaves[:, None], ports, link, tiers, spines)
     return Topology._of(wiring.network(), f"fat_tree({n})")
 
 
@@ -170,27 +174,3 @@ def connect_all(wiring: Wiring, rows: Ints, link: Cable) -> None:
     within_edge_limit(rows.size * (rows.shape[-1] - 1) // 2)
     low, high = np.triu_indices(rows.shape[-1], 1)
     wiring.connect(rows[..., low], rows[..., high], link)
-
-
-def check_oversubscription(oversubscription: float) -> None:
-    if not (isinstance(oversubscription, numbers.Real) and 1 <= float(oversubscription) < math.inf):
-        raise TopologyError(
-            f"oversubscription is a number from 1 up, such as 4 for 4:1, not {oversubscription!r}."
-        )
-
-
-def add_spines(
-    wiring: Wiring,
-    leaves: Ints,
-    ports: int,
-    down: Cable,
-    oversubscription: float,
-    spines: int | None,
-) -> None:
-    """Join leaves that have `ports` links like `down` below them, unless there is only one."""
-    uplinks = ports / oversubscription
-    count = math.ceil(uplinks) if spines is None else device_count(spines, "spines")
-    if leaves.size > 1:
-        tops = wiring.switches([f"spine{i}" for i in range(count)])
-        up = down._replace(bandwidth=down.bandwidth * uplinks / count)
-        wiring.connect(leaves.reshape(-1, 1), tops, up)

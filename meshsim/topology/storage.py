@@ -14,7 +14,7 @@ from meshsim.topology.kernel_fit import KernelFit
 from meshsim.topology.network import Network
 
 FORMAT = "meshsim-topology"
-VERSION = 2
+VERSION = 3
 MAX_FILE_BYTES = 2**30
 
 
@@ -25,6 +25,7 @@ class Parts(NamedTuple):
     name: str
     seed: int | None
     calibration: Calibration | None
+    pxn: bool
 
 
 def _refuse_name(name: object) -> None:
@@ -44,6 +45,7 @@ def _text(saved: Parts) -> str:
         "name": saved.name,
         "directed": not network.duplex,
         "routing_seed": saved.seed,
+        "pxn": saved.pxn,
         "torus": network.torus,
         "calibration": saved.calibration and saved.calibration._as_json(),
     }
@@ -98,4 +100,6 @@ def _parse(document: dict[str, Any]) -> Parts:
     if (seed := document["routing_seed"]) is not None:
         seed = whole_number(seed, "routing_seed", TopologyError, 0, 2**63 - 1)
     calibration = document["calibration"] and Calibration._from_json(document["calibration"])
-    return Parts(network, str(document["name"]), seed, calibration or None)
+    if not isinstance(pxn := document["version"] >= 3 and document["pxn"], bool):
+        raise TopologyError(f"pxn must be true or false, not {pxn!r}.")
+    return Parts(network, str(document["name"]), seed, calibration or None, pxn)

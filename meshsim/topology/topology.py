@@ -1,6 +1,7 @@
 """The Topology: devices, the network between them, and how traffic is routed."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 import os
@@ -16,8 +17,10 @@ from meshsim.topology import reports, storage
 from meshsim.topology.calibration import Calibration
 from meshsim.topology.device import Device, DeviceType
 from meshsim.topology.graphs import from_networkx, to_networkx
-from meshsim.topology.network import Flags, Network
-from meshsim.topology.routing import Router, SearchRouter
+from meshsim.topology.levels import levels_of
+from meshsim.topology.network import Flags, Ints, Network
+from meshsim.topology.relays import with_relays
+from meshsim.topology.routing import Router, SearchRouter, pairs_of
 from meshsim.topology.tree_routing import tree_router
 
 if TYPE_CHECKING:
@@ -36,16 +39,25 @@ class Topology:
     An undirected edge is full duplex, and devices are ranked in the graph's node order. Nodes may
     have `kind`, `host`, `type`, `forwards` and `reduces`; edges need `bandwidth`, and may have
     `latency` and `kind`. Other attributes are not read.
+
+    For an edited copy of `t.graph`, pass `like=t` to keep the calibration and routing of `t`.
     """
 
     _network: Network
     _name: str
     _seed: int | None = None
     _calibration: Calibration | None = None
+    _pxn: bool = False
 
-    def __init__(self, graph: "nx.Graph[Any]", name: str | None = None) -> None:
+    def __init__(
+        self, graph: "nx.Graph[Any]", name: str | None = None, *, like: "Topology | None" = None
+    ) -> None:
+        if not (like is None or isinstance(like, Topology)):
+            raise TopologyError(f"like must be the Topology that the graph is from, not {like!r}.")
         network = from_networkx(graph)
         self.__dict__.update(_network=network, _name=str(name or graph.name or "graph"))
+        if like is not None:
+            self.__dict__.update(_seed=like._seed, _calibration=like._calibration, _pxn=like._pxn)
         self._require_connected()
 
     @classmethod
@@ -55,15 +67,18 @@ class Topology:
         name: str,
         seed: int | None = None,
         calibration: Calibration | None = None,
+        pxn: bool = False,
     ) -> "Topology":
         """Wrap a network that is known to be connected."""
         topology = cls.__new__(cls)
-        topology.__dict__.update(_network=network, _name=name, _seed=seed, _calibration=calibration)
+        topology.__dict__.update(
+            _network=network, _name=name, _seed=seed, _calibration=calibration, _pxn=pxn
+        )
         return topology
 
     @property
     def _parts(self) -> storage.Parts:
-        return storage.Parts(self._network, self._name, self._seed, self._calibration)
+        return storage.Parts(self._network, self._name, self._seed, self._calibration, self._pxn)
 
     def _with(self, **changes: Any) -> "Topology":
         return self._of(*self._parts._replace(**changes))
@@ -108,31 +123,44 @@ class Topology:
 
     def route(self, src: Hashable, dst: Hashable) -> list[Hashable]:
         """The graph nodes on the way between two ranks; one path, if the route has several."""
-        path = self._search_router.path(self._rank(src), self._rank(dst))
+        stops = self._router.stops(pairs_of(self._rank(src), self._rank(dst)))[0].tolist()
+        legs = (self._search_router.path(*leg)[1:] for leg in itertools.pairwise(stops))
+        path = itertools.chain(stops[:1], *legs)
         return [self._network.names[node] for node in path]
 
     def degrade(self, u: Hashable, v: Hashable, factor: float) -> "Topology":
-        """Multiply the bandwidth between two graph nodes by `factor`. Routes stay as they are."""
+        """Multiply the bandwidth between two graph nodes by `factor`.
+
+        Traffic shifts to the paths that tie with it, if there are any.
+        """
         if not (isinstance(factor, numbers.Real) and 0 < float(factor) < math.inf):
             raise TopologyError(
                 f"degrade needs a factor above zero, such as 0.1, not {factor!r}. "
                 "For a link that has failed, use without_link."
             )
         bandwidth = self._network.bandwidth * np.where(self._links_between(u, v), factor, 1.0)
-        return self._with(network=dataclasses.replace(self._network, bandwidth=bandwidth))
+        return self._with(network=self._network.at_bandwidth(bandwidth, self._network.nominal))
 
     def without_link(self, u: Hashable, v: Hashable) -> "Topology":
         """Remove every edge between two graph nodes. Traffic finds another way."""
         topology = self._with(network=self._network.with_links(~self._links_between(u, v)))
-        topology._require_connected()
+        topology._require_connected(f"without the link between {u!r} and {v!r}, ")
         return topology
 
-    def with_routing(self, mode: str, seed: int = 0) -> "Topology":
-        """Choose what happens where paths tie: "spread" over all of them, or "hash" to one."""
+    def with_routing(self, mode: str, seed: int = 0, *, pxn: bool | None = None) -> "Topology":
+        """Choose what happens where paths tie: "spread" over all of them, or "hash" to one.
+
+        With `pxn`, a GPU sends through the NVLink neighbour that is on the target's rail. Left out,
+        that stays as it is: on for machines, and off for shapes and graphs.
+        """
         if mode not in ("spread", "hash"):
             raise TopologyError(unknown("routing", mode, ["spread", "hash"]))
         seed = whole_number(seed, "the seed", TopologyError, 0, 2**63 - 1)
-        return self._with(seed=seed if mode == "hash" else None)
+        if not (pxn is None or isinstance(pxn, bool)):
+            raise TopologyError(f"pxn must be True or False, not {pxn!r}.")
+        return self._with(
+            seed=seed if mode == "hash" else None, pxn=self._pxn if pxn is None else pxn
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON. A file already there is replaced whole, or left as it was."""
@@ -151,7 +179,12 @@ class Topology:
 
     @cached_property
     def _router(self) -> Router:
-        return (self._seed is None and tree_router(self._network)) or self._search_router
+        direct = (self._seed is None and tree_router(self._network)) or self._search_router
+        return with_relays(direct, self._pxn)
+
+    @cached_property
+    def _levels(self) -> list[Ints]:
+        return levels_of(self._network)
 
     @cached_property
     def _memo(self) -> dict[Hashable, Any]:
@@ -184,17 +217,20 @@ class Topology:
             links |= (network.tail == second) & (network.head == first)
         return links
 
-    def _require_connected(self) -> None:
-        if pair := self._search_router.unconnected_pair():
+    def _require_connected(self, cause: str = "") -> None:
+        search, devices = self._search_router, np.arange(self.size)
+        if search.unconnected_pair(devices) and (
+            pair := search.unconnected_pair(devices[~self._router.stranded[devices]])
+        ):
             src, dst = (self._network.names[node] for node in pair)
             blocked = "" if self._network.forwards.all() else ", or let a node between them forward"
             raise TopologyError(
-                f"the topology is disconnected: there is no route from {src!r} to {dst!r}. "
-                f"Add a link{blocked}."
+                f"{cause}the topology is disconnected: there is no route from {src!r} to {dst!r}."
+                + f" Add a link{blocked}." * (not cause)
             )
 
     def _key(self) -> Hashable:
-        return self._network.digest, self._seed, self._calibration
+        return self._network.digest, self._seed, self._calibration, self._pxn
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Topology) and self._key() == other._key())

@@ -1,19 +1,22 @@
 """A faster way to the same routes, for the switched networks that large clusters have.
 
-Switches with the same neighbours, such as spines, carry equal shares of whatever crosses them, so
-they can be merged. What is left of a cluster is one tree, and a star for each NVLink switch. There
+Switches with the same neighbours, such as spines, share whatever crosses them, so they can be
+merged. What is left of a cluster is one tree, and a star for each NVLink switch. There
 a route is a walk up and down, and the load of all pairs comes from counting devices.
 """
 
 import numpy as np
 
-from meshsim.topology.network import Floats, Ints, Network
+from meshsim.topology.network import Flags, Floats, Ints, Network
 from meshsim.topology.routing import Router, empty_routes, graph_of
 from meshsim_kernels.routes import Routes
 from meshsim_kernels.search import explore, new_search
 from meshsim_kernels.trees import Tree, find_tree_routes, load_tree_pairs
 
 _MAX_DEPTH = 16
+# Unequal links of a bundle may be unable to all fill at once. Up to this many devices times links,
+# the search is quick enough to follow each path.
+_SEARCHED_IF_UNEVEN = 2**24
 
 
 class TreeRouter(Router):
@@ -29,7 +32,10 @@ class TreeRouter(Router):
         find_tree_routes(self._tree, pairs, routes)
         return routes
 
-    def all_pairs(self, groups: Ints) -> tuple[Floats, float]:
+    def reached_from(self, switch: int) -> Flags:
+        return self._tree.depth >= 0
+
+    def _in_aggregate(self, groups: Ints) -> tuple[Floats, float]:
         tree, load = self._tree, np.zeros(len(self.bandwidth))
         below = np.zeros(len(tree.parent), np.int64)
         size = groups.shape[1]
@@ -81,16 +87,18 @@ def tree_router(network: Network) -> TreeRouter | None:
     has_switch_neighbour[low[low >= devices]] = has_switch_neighbour[high[low >= devices]] = True
     is_spoke = ~has_switch_neighbour[high] & has_switch_neighbour.any()
     is_pcie = network.is_kind("pcie")[::2][first]
-    spokes, branches = np.flatnonzero(is_spoke), np.flatnonzero(~is_spoke)
+    # A slot whose NIC has lost its cable leads nowhere, and its device has no branch.
+    spokes, branches = np.flatnonzero(is_spoke & ~is_pcie), np.flatnonzero(~is_spoke)
     star, spoke = np.full(nodes, -1), np.full(nodes, -1)
     star[low[spokes]] = star[high[spokes]] = high[spokes]
     spoke[low[spokes]] = 2 * spokes
+    branch_count = np.bincount(low[branches], minlength=nodes)[:devices]
     if (
-        (np.bincount(low[branches], minlength=nodes)[:devices] != 1).any()
+        ((branch_count != 1) & ((branch_count > 1) | (spoke[:devices] < 0))).any()
         or np.count_nonzero(spoke >= 0) != len(spokes)
         or network.forwards[low[spokes]].any()
         # A star must beat the tree even between two devices that hang from one switch.
-        or is_pcie[spokes].any()
+        or (spoke[low[is_spoke]] < 0).any()
         or not is_pcie[branches][spoke[low[branches]] >= 0].all()
     ):
         return None
@@ -110,7 +118,8 @@ def tree_router(network: Network) -> TreeRouter | None:
     bundle_of_link = 2 * edge_of_link + ((tail > head) != flipped[edge_of_link])
     latency = np.zeros(2 * len(keys))
     np.maximum.at(latency, bundle_of_link, network.latency)
-    return TreeRouter(network, bundle_of_link, Tree(parent, depth, up, star, spoke, latency))
+    router = TreeRouter(network, bundle_of_link, Tree(parent, depth, up, star, spoke, latency))
+    return router if router.is_even or devices * len(tail) > _SEARCHED_IF_UNEVEN else None
 
 
 def _depths(low: Ints, high: Ints, nodes: int) -> Ints | None:

@@ -22,7 +22,7 @@ from meshsim.units import Quantity, format_size, parse_size
 from meshsim.viz.canvas import all_of, axes_for, describe, legend
 from meshsim.viz.colors import CATEGORIES, INK, MUTED
 from meshsim.viz.labels import short
-from meshsim.viz.measured import dots
+from meshsim.viz.measured import band, dots
 from meshsim.viz.scales import bandwidth_axis, size_axis, sizes_across, time_axis
 
 _USUALLY_SHOWN = 5
@@ -117,7 +117,12 @@ def _compare(
         color, dashes = CATEGORIES[i % len(CATEGORIES)], _DASHES[i % len(_DASHES)]
         values = [of(e.nbytes, e.time) for e in row]
         (key[name],) = ax.plot(sizes, values, color=color, linestyle=dashes, gid=name)
-    crossovers = _crossovers(price, chosen, sizes, [[e.time for e in row] for row in estimates])
+    times = [[e.time for e in row] for row in estimates]
+    if placement.topology.calibration:
+        fastest = [estimates[best][i] for i, best in enumerate(_fastest(times))]
+        ends = [[of(e.nbytes, end) for end in e.interval] for e in fastest]
+        key["80% of runs of the fastest"] = band(ax, sizes, ends, MUTED)
+    crossovers = _crossovers(price, chosen, sizes, times)
     notes = [_mark(ax, crossovers, list(key))] if len(chosen) > 1 else []
     if points:
         key["measured"] = dots(ax, [(m.nbytes, of(m.nbytes, m.time)) for m in points], INK)

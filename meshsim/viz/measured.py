@@ -1,7 +1,7 @@
 """Measured times, and how a topology's predictions compare with them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -26,6 +26,12 @@ def dots(ax: Axes, points: list[tuple[int, float]], color: str) -> Line2D:
     sizes, values = zip(*points, strict=True)
     (line,) = ax.plot(np.maximum(sizes, 1), values, "o", c=color, markersize=3.5, gid="measured")
     return line
+
+
+def band(ax: Axes, sizes: Sequence[int], ends: Sequence[Sequence[float]], color: str) -> Artist:
+    """Shade between the two ends of an interval at each size."""
+    low, high = zip(*ends, strict=True)
+    return ax.fill_between(sizes, low, high, color=color, alpha=0.2, linewidth=0, gid="interval")
 
 
 def calibration(
@@ -56,12 +62,15 @@ def calibration(
         goal = Goal(collective, placement.ranks, 0, None)
         name = f"{collective}, {counted(nodes, 'node')} of {each}"
         name += f", {short(algorithm)}" * (algorithm != "auto")
-        times = [cheapest(goal, size, placement, algorithm).time for size in sizes]
-        ax.plot(sizes, times, color=color, gid=name)
+        estimates = [cheapest(goal, size, placement, algorithm) for size in sizes]
+        ax.plot(sizes, [e.time for e in estimates], color=color, gid=name)
+        if topology.calibration:
+            band(ax, sizes, [e.interval for e in estimates], color)
         dots(ax, [(m.nbytes, m.time) for m in runs[run]], color)
         key[name] = Line2D([], [], color=color, marker="o", markersize=3.5)
     legend(ax, key)
     note = "Points are measured, and lines are predicted."
+    note += " Bands hold 80% of runs on such machines." * bool(topology.calibration)
     note += f" These are {len(key)} of {len(runs):,} runs; the error is of all." * (
         len(key) < len(runs)
     )

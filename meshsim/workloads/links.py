@@ -12,7 +12,7 @@ import numpy as np
 from meshsim.cost.messages import batches_of_step, bytes_by_bundle
 from meshsim.cost.options import Option
 from meshsim.cost.placement import Placement
-from meshsim.cost.step_loads import step_load
+from meshsim.cost.step_loads import routed
 from meshsim.schedules.patterns import Step
 from meshsim.support.caches import digest, remember
 from meshsim.topology import Topology
@@ -60,12 +60,10 @@ def _phases(
     def for_all_groups() -> tuple[tuple[Step, ...], Ints, float]:
         schedule = option.schedule(cut)
         endpoints = placement.endpoints(schedule)
-        steady = sum(
-            step.repeat * (step_load(step, endpoints, placement).steady / efficiency).max()
-            for step in schedule._steps
-        )
+        loads = (routed(step, endpoints, placement) for step in schedule._pattern)
+        steady = sum(step.repeat * (load.steady / efficiency).max() for step, _, load in loads)
         # The estimate also counts the time in which a pipeline fills and drains.
-        return schedule._steps, endpoints, float(price.per_byte[cut] / steady)
+        return schedule._pattern, endpoints, float(price.per_byte[cut] / steady)
 
     steps, endpoints, chunk = remember(known, None, for_all_groups)
     phases: list[Phase] = []

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from meshsim.compute import Attention, Matmul, MemoryBound
-from meshsim.cost.exchanges import Outline, unnamed_chunks
+from meshsim.cost.exchanges import Outline
 from meshsim.errors import FormatError, WorkloadError, unknown, whole_number
 from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
 from meshsim.schedules.patterns import AllPairs, Pairs, Send, Step
+from meshsim.schedules.structure import unnamed_chunks
 from meshsim.support.files import read_document, write_atomically
 from meshsim.topology.network import MAX_DEVICES, Ints, device_count
 from meshsim.units import MAX_SIZE
@@ -88,8 +89,9 @@ def _as_json(value: Any) -> Any:
         keys = ("algorithm", "chunks", "switches")
         return {key: getattr(value, key) for key in keys} | {
             "cut_to_suit": value._cut_to_suit,
+            "fan_in": value._fan_in,
             "ranks": value.ranks,
-            "steps": [{"repeat": step.repeat, "sends": step.sends} for step in value._steps],
+            "steps": [{"repeat": step.repeat, "sends": step.sends} for step in value._pattern],
         }
     if isinstance(value, Send):
         pattern = value.pattern
@@ -204,7 +206,10 @@ def _outline(action: Communicate, entry: dict[str, Any]) -> Outline:
     )
     chunks, name = whole_number(entry["chunks"], "chunks", WorkloadError), str(entry["algorithm"])
     goal, is_open = action.goal(ranks), bool(entry["cut_to_suit"])
-    return Outline(goal, tuple(filter(len, steps)), chunks, 0, switches, name, None, is_open)
+    fan_in = whole_number(entry.get("fan_in", 0), "fan_in", WorkloadError, 0)
+    return Outline(
+        goal, tuple(filter(len, steps)), chunks, 0, switches, name, None, is_open, fan_in
+    )
 
 
 def _counts(values: Any, most: int, what: str) -> Ints:

@@ -79,6 +79,20 @@ def test_estimate_and_hardware(run):
     assert "dgx-a100" in run("hardware")
 
 
+def test_the_commands_take_a_fabric_and_tiers_and_show_the_interval(run):
+    machine = ms.hardware("dgx-h100", 8, fabric="roce", tiers=[(2, 1), (4, 8, "1ms")])
+    line = "estimate all_reduce 1G --hardware dgx-h100 --nodes 8 --fabric roce --tiers"
+    found, e = run(f"{line} 2:1,4:8:1ms --json"), ms.estimate("all_reduce", "1G", machine)
+    assert (found["predicted_time"], tuple(found["interval"])) == (e.time, e.interval)
+    assert "'4' is no tier" in run(f"{line} 2:1,4", 2)
+    assert "do not nest" in run(f"{line} 2:1,3:1", 2)
+    low, high = ms.estimate("all_reduce", 1024, MESH, "dp").interval
+    assert f"{low * 1e6:.1f} to {high * 1e6:.1f}" in run(
+        f"collective all_reduce {ON} --axis dp -e 1K"
+    )
+    assert "80%" not in run("collective all_reduce -e 1K")
+
+
 def test_hardware_describes_one_machine(run):
     links = run("hardware dgx-h100 --nodes 2 --json")["links"]
     assert links[0] | {"latency": 0} == {

@@ -1,5 +1,6 @@
 import json
 import random
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -10,8 +11,6 @@ from meshsim import FormatError, Measurement, TopologyError
 from meshsim import topology as tp
 from meshsim.cost.fitting import relative_errors
 from meshsim.schedules.collectives import COLLECTIVES
-from meshsim.topology.calibration import PARAMETERS
-from meshsim.topology.machines import _FOLDER
 
 MACHINES = tp.machine_names()
 SIZES = [0, *(4**k for k in range(1, 18))]
@@ -27,7 +26,7 @@ def built(name, large):
 @pytest.mark.parametrize("name", MACHINES)
 def test_time_never_falls_with_size_and_never_beats_the_bound(name, large):
     machine = built(name, large)
-    assert len(machine.calibration.parameters) <= 40
+    assert len(machine.calibration.parameters) <= 19
     for collective in COLLECTIVES:
         estimates = [ms.estimate(collective, size, machine) for size in SIZES]
         assert [e.time for e in estimates] == sorted(e.time for e in estimates)
@@ -40,6 +39,8 @@ def test_time_never_falls_with_size_and_never_beats_the_bound(name, large):
         ("dgx-1", 150, 50),
         ("dgx-a100", 300, 200),
         ("dgx-h100", 450, 400),
+        ("dgx-a100-40gb", 300, 200),
+        ("h800", 200, 400),
         ("dgx-h200", 450, 400),
         ("dgx-b200", 900, 400),
         ("gb200-nvl72", 900, 200),
@@ -83,6 +84,7 @@ def test_part_of_a_node_keeps_its_nearest_nics():
     [
         ("tpu-v4", (2, 2, 4), [False] * 3),
         ("tpu-v5p", (4, 4, 8), [True] * 3),
+        ("tpu-v4", (12, 12, 24), [True] * 3),
         ("tpu-v5e", (8, 16), [False, True]),
         ("tpu-v6e", (8, 8), [False, False]),
     ],
@@ -90,6 +92,26 @@ def test_part_of_a_node_keeps_its_nearest_nics():
 def test_tpu_slices_wrap_by_their_rules(name, shape, wraps):
     expected = nx.grid_graph(shape[::-1], periodic=wraps[::-1])
     assert ms.hardware(name, shape=shape).graph.number_of_edges() == expected.number_of_edges()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("tpu-v5p", (16, 20, 28), "8,960 chips.*16x16x24, has 6,144"),
+        ("tpu-v4", (16, 16, 20), "5,120 chips"),
+        ("tpu-v4", (2, 6, 8), "whole ones, as 4x8x8 is"),
+        ("tpu-v5p", (2, 2, 2, 2), "3 axes"),
+    ],
+)
+def test_a_slice_that_google_does_not_cut_is_refused(name, shape, message):
+    with pytest.raises(TopologyError, match=message):
+        ms.hardware(name, shape=shape)
+
+
+def test_memory_is_the_data_sheets():
+    names = ("tpu-v4", "tpu-v5p", "dgx-a100-40gb", "h800")
+    memory = [ms.hardware(name).device_type(0).memory for name in names]
+    assert memory == [32 * 2**30, 95 * 2**30, 40e9, 80e9]
 
 
 def test_a_tpu_axis_gives_the_published_times():
@@ -114,6 +136,13 @@ def test_an_h100_predicts_nccl_tests(nbytes, measured, choice):
     assert "not validated" not in e.basis
 
 
+@pytest.mark.parametrize(("trays", "busbw"), [(18, 835e9), (32, 793e9), (360, 381e9)])
+def test_racks_give_the_published_bandwidths(trays, busbw):
+    """An all-reduce of 8 GiB on 1, 2 and 20 racks, from the README of coreweave/nccl-tests."""
+    e = ms.estimate("all_reduce", "8GiB", ms.hardware("gb200-nvl72", trays))
+    assert e.busbw == pytest.approx(busbw, rel=0.2)
+
+
 def test_auto_keeps_to_what_nccl_would_run():
     cluster = ms.hardware("dgx-h100", nodes=32)
     assert ms.estimate("all_reduce", 8, cluster).algorithm == "double_binary_tree"
@@ -124,7 +153,7 @@ def test_auto_keeps_to_what_nccl_would_run():
 @pytest.mark.parametrize(
     ("collective", "nodes", "algorithm", "doubt"),
     [
-        ("broadcast", 2, "auto", "broadcast was measured at a node count of 1, and this is 2"),
+        ("broadcast", 2, "auto", "none is of broadcast across nodes"),
         ("scatter", 1, "auto", "none is of scatter"),
         ("all_reduce", 1, "halving_doubling", "would not use halving_doubling"),
     ],
@@ -133,6 +162,45 @@ def test_an_estimate_says_what_is_not_validated(collective, nodes, algorithm, do
     e = ms.estimate(collective, "1M", ms.hardware("dgx-a100", nodes), algorithm=algorithm)
     assert "not validated" in e.explain()
     assert doubt in e.basis
+    backed = ms.estimate("all_reduce", "1M", ms.hardware("dgx-a100"))
+    assert e.interval[1] / e.time > backed.interval[1] / backed.time
+
+
+def test_the_readmes_first_command_rests_on_measured_runs():
+    mesh = ms.Mesh({"dp": 2, "tp": 8}, ms.hardware("dgx-h100", 2))
+    basis = ms.estimate("all_reduce", "64M", mesh, "dp").basis
+    assert "measurements of h100" in basis
+    assert "across InfiniBand" in basis
+    assert "not validated" not in basis
+
+
+def test_chips_share_a_library_part_and_networks_a_fabric_part():
+    def differ(*machines):
+        first, second = (each.calibration.parameters for each in machines)
+        return {name for name in first if first[name] != second[name]}
+
+    h100, b200, p5 = (ms.hardware(name, 2) for name in ("dgx-h100", "dgx-b200", "aws-p5"))
+    assert "network_hop" in differ(h100, p5)
+    assert "launch" in differ(h100, b200)
+    assert not differ(h100, p5) & differ(h100, b200)
+    on_efa = ms.hardware("dgx-h100", 2, fabric="efa")
+    assert (differ(on_efa, p5), on_efa.calibration.fabric) == (set(), "efa")
+    assert ms.estimate("all_reduce", 8, on_efa).time > 2 * ms.estimate("all_reduce", 8, h100).time
+    inside = [ms.Mesh({"dp": 2, "tp": 8}, each) for each in (h100, on_efa)]
+    assert len({ms.estimate("all_reduce", "1M", mesh, "tp").time for mesh in inside}) == 1
+
+
+@pytest.mark.parametrize("nodes", [1, 4])
+def test_an_interval_holds_the_time_and_narrows_with_size(nodes):
+    machine = ms.hardware("dgx-a100", nodes)
+    small, large = (ms.estimate("all_reduce", size, machine) for size in (8, "8G"))
+    for e in (small, large):
+        assert e.lower_bound <= e.interval[0] < e.time < e.interval[1]
+        assert "80% of runs" in e.explain()
+    assert large.interval[1] / large.interval[0] < min(1.6, small.interval[1] / small.interval[0])
+    ideal = ms.estimate("all_reduce", "1M", machine.ideal())
+    assert ideal.interval == (ideal.time, ideal.time)
+    assert "80%" not in ideal.explain()
 
 
 @pytest.mark.parametrize("collective", ["broadcast", "reduce"])
@@ -209,12 +277,67 @@ def test_a_fit_cannot_make_links_faster_than_they_are():
     assert e.time >= e.lower_bound > 1e-3
 
 
-def test_the_shipped_file_has_every_machine_and_parameter():
-    shipped = json.loads((_FOLDER / "calibrations.json").read_text())["machines"]
-    assert sorted(shipped) == MACHINES
-    assert all(
-        list(each["parameters"]) == list(PARAMETERS[each["library"]]) for each in shipped.values()
-    )
+def test_a_fit_says_what_it_could_not_fix_and_what_would():
+    machine = ms.hardware("dgx-a100", 4)
+    one_node = ms.calibrate(machine, measured_on("dgx-a100", [1])).calibration
+    assert {"network_hop", "network_efficiency"} <= set(one_node.unfixed)
+    assert "link_efficiency" not in one_node.unfixed
+    assert "in_switch_efficiency" not in one_node.unfixed  # it has no such switch
+    (advice,) = [run for run, names in one_node.to_measure.items() if "network_hop" in names]
+    assert "numbers of nodes" in advice
+    assert advice in str(one_node)
+    followed = ms.calibrate(machine, measured_on("dgx-a100", [1, 2, 4])).calibration
+    assert not {"network_hop", "network_efficiency"} & set(followed.unfixed)
+
+
+def test_a_fit_finds_a_network_that_runs_at_half_speed():
+    slow = measured_on("dgx-h100", [4], ["all_gather"], nic_bandwidth="200Gb/s")
+    fitted = ms.calibrate(ms.hardware("dgx-h100", 4), slow)
+    assert np.abs(relative_errors(fitted, slow[-4:])).max() < 0.02
+
+
+VERSION_1 = json.loads(Path(__file__).with_name("calibration_v1.json").read_text())
+
+
+def test_a_version_1_calibration_predicts_what_it_did(tmp_path):
+    """The file has a fit by the first release, and that release's times at four sizes."""
+    path = tmp_path / "old.json"
+    sizes = {"link_bandwidth": "450GB/s", "nic_bandwidth": "200Gb/s"}
+    tp.cluster(4, 6, switch_reduces=True, **sizes).save(path)
+    document = json.loads(path.read_text())
+    del document["pxn"], document["device_types"][0]["fit"]
+    path.write_text(json.dumps(document | {"version": 1, "calibration": VERSION_1["calibration"]}))
+    old = ms.Topology.load(path)
+    assert old.calibration.parameters.items() >= VERSION_1["calibration"]["parameters"].items()
+    for run, times in VERSION_1["times"].items():
+        collective, nodes = run.split()
+        sizes = zip((2**10, 2**18, 2**24, 2**30), times, strict=True)
+        rows = [Measurement(collective, int(nodes), 6, size, time) for size, time in sizes]
+        assert np.abs(relative_errors(old, rows)).max() < 0.03, run
+    old.save(path)
+    assert ms.Topology.load(path) == old
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda c: c.update(version=3), "calibration's version"),
+        (lambda c: c.update(fabric="omnipath"), "unknown fabric"),
+        (lambda c: c.update(unfixed=["lunch"]), "Did you mean 'launch'"),
+        (lambda c: c["parameters"].pop("launch"), "lacks 'launch'"),
+        (lambda c: c["parameters"].update(link_efficiency=1.5), "at most 1"),
+        (lambda c: c["parameters"].update(p2p_efficiency=0), "above zero"),
+        (lambda c: c["coverage"].update(all_reduce=[1, 1e999]), "count"),
+    ],
+)
+def test_a_damaged_calibration_is_refused(damage, message, tmp_path):
+    path = tmp_path / "t.json"
+    ms.hardware("dgx-h100").save(path)
+    document = json.loads(path.read_text())
+    damage(document["calibration"])
+    path.write_text(json.dumps(document))
+    with pytest.raises(FormatError, match=message):
+        ms.Topology.load(path)
 
 
 @pytest.mark.parametrize(
@@ -224,6 +347,8 @@ def test_the_shipped_file_has_every_machine_and_parameter():
         (lambda: ms.calibrate(tp.cluster(2), [Measurement("reduce", 4, 8, 8, 1)]), "at least 4"),
         (lambda: ms.calibrate(tp.cluster(2), [Measurement("reduce", 1, 1, 8, 1)]), "one device"),
         (lambda: Measurement("reduce", 1, 8, 8, 0), "above zero"),
+        (lambda: ms.hardware("dgx-h100", 2, fabric="rocee"), "Did you mean 'roce'"),
+        (lambda: ms.hardware("tpu-v4", fabric="roce"), "torus, so it has no fabric"),
         (lambda: Measurement("reduce", 0, 8, 8, 1), "nodes"),
     ],
 )
@@ -261,6 +386,7 @@ def test_a_users_machine_file(tmp_path):
         ("like: dgx-a100", "name: again", "line 4.*appears twice"),
         ("[1, 2]", "[1, 3]", "from 0 to 2"),
         ("nics: 1, ", "", "lacks 'nics'"),
+        ("nics: 1, ", "nics: 1, fabric: ethernet, ", "unknown fabric"),
         ("10GB/s", "0", "above zero"),
         ("name: mine", "name: &a [x]\ndescription: *a", "aliases"),
     ],

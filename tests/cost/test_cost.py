@@ -1,5 +1,4 @@
 import _thread
-import collections
 import itertools
 import math
 import pickle
@@ -7,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from random_graphs import devices_in, random_graph, shortest_paths
+from random_graphs import devices_in, random_graph, shares_of, shortest_paths
 
 import meshsim as ms
 from meshsim import Mesh, ScheduleError
@@ -101,8 +100,7 @@ def naive_fair_finish_times(graph, flows):
     devices, uses, waits = devices_in(graph), [], []
     for src, dst, _ in flows:
         paths = shortest_paths(graph, devices[src], devices[dst])
-        counts = collections.Counter(edge for path in paths for edge in path)
-        uses.append({edge: count / len(paths) for edge, count in counts.items()})
+        uses.append(shares_of(graph, paths))
         waits.append(max(sum(graph.edges[edge]["latency"] for edge in path) for path in paths))
     left, now, ends = {i: flow[2] for i, flow in enumerate(flows)}, 0.0, {}
     while left:

@@ -352,6 +352,8 @@ def test_the_calibrate_command_saves_a_topology_that_predicts_the_logs(saved, tm
         *["--plot", tmp_path / "fit.svg"],
     )
     assert report["rows"] == 6
+    assert "p2p_copy_bandwidth" in report["unfixed"]
+    assert any(run.startswith("all_to_all") for run in report["to_measure"])
     assert f"{report['error_after']:.1%}" in (tmp_path / "fit.svg").read_text("utf-8")
     assert report["error_after"] < min(0.1, report["error_before"])
     found = run("estimate", "all_reduce", "1GiB", "--hardware", output)

@@ -287,7 +287,7 @@ def test_schedules_pickle():
         (lambda: ms.schedule("all_reduce", "rnig", 4), "Did you mean 'ring'"),
         (lambda: ms.schedule("scatter", "ring", 4), "These do: binomial_tree, direct"),
         (lambda: ms.schedule("all_reduce", "hierarchical", 4), "follows a topology"),
-        (lambda: ms.schedule("all_reduce", "hierarchical", tp.ring(4)), "has a host"),
+        (lambda: ms.schedule("all_reduce", "hierarchical", tp.ring(4)), "has no hosts"),
         (lambda: ms.schedule("all_reduce", "torus", tp.switch(4)), "not a torus"),
         (lambda: ms.schedule("all_reduce", "in_switch", tp.switch(4)), "can reduce"),
         (lambda: ms.schedule("all_reduce", "in_switch", ms.hardware("dgx-h100", 2)), "whole group"),

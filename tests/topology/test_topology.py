@@ -7,22 +7,19 @@ import pickle
 import networkx as nx
 import numpy as np
 import pytest
-from random_graphs import devices_in, random_graph, shortest_paths
+from random_graphs import devices_in, random_graph, shares_of, shortest_paths
 
 import meshsim as ms
 from meshsim import Device, FormatError, Topology, TopologyError
 from meshsim import topology as tp
+from meshsim.topology import routing
 from meshsim.topology.routing import pairs_of
-from meshsim.topology.tree_routing import TreeRouter
-
-
-def loads_by_link(router, load):
-    return (load / router.widths)[router.bundle_of_link]
+from meshsim.topology.tree_routing import tree_router
 
 
 def route_loads(router, pairs):
     routes = router.routes(pairs)
-    return loads_by_link(router, router.loads(routes, np.ones(len(pairs)))), routes.latency
+    return router.by_link(router.loads(routes, np.ones(len(pairs)))), routes.latency
 
 
 def loads_by_name(topology, src, dst):
@@ -40,10 +37,12 @@ def test_routes_are_the_shortest_paths_of_networkx(seed):
     hashed = topology.with_routing("hash", seed)
     for (i, src), (j, dst) in itertools.permutations(enumerate(devices), 2):
         paths = shortest_paths(graph, src, dst)
-        uses = collections.Counter(edge[:2] for path in paths for edge in path)
+        uses = collections.Counter()
+        for edge, share in shares_of(graph, paths).items():
+            uses[edge[:2]] += share
         delays = [sum(graph.edges[edge]["latency"] for edge in path) for path in paths]
         loads, latency = loads_by_name(topology, i, j)
-        assert loads == pytest.approx({ends: count / len(paths) for ends, count in uses.items()})
+        assert loads == pytest.approx(dict(uses))
         assert latency == pytest.approx(max(delays))
         walks = [[src, *(edge[1] for edge in path)] for path in paths]
         assert topology.route(i, j) in walks
@@ -60,7 +59,8 @@ SWITCHED = {
     "shared_nics": tp.cluster(6, 4, nics_per_node=2, rail_optimised=False, nodes_per_leaf=2),
     "many_nics": ms.hardware("aws-p5", nodes=3),
     "racks": ms.hardware("gb200-nvl72", nodes=20),
-    "degraded": tp.cluster(5, 4).degrade("leaf0.1", "spine2", 0.1),
+    "tiers": tp.cluster(10, 2, tiers=[(2, 2), (4, 1), (8, 4, "1ms")]),
+    "dead_nic": tp.cluster(5, 4).without_link("nic1.2", "leaf0.2"),
 }
 OTHERS = {
     "ring": tp.ring(20),
@@ -70,30 +70,37 @@ OTHERS = {
     "dragonfly": tp.dragonfly(5, 2, 2),
     "meshes": tp.cluster(5, 4, "mesh"),
     "failed_uplink": tp.cluster(5, 4).without_link("leaf0.1", "spine2"),
+    "degraded": tp.cluster(5, 4).degrade("leaf0.1", "spine2", 0.1),
+    "pxn": ms.hardware("dgx-h100", 7, 4, tiers=[(3, 2)]),
+    "pxn_shared_nics": ms.hardware("dgx-h100", 3, nics_per_node=4),
+    "pxn_racks": ms.hardware("gb200-nvl72", 20, tiers=[(36, 1)]),
+    "pxn_faults": ms.hardware("dgx-a100", 5, 4)
+    .without_link("nic0.0", "leaf0.0")
+    .without_link(9, "nic2.1")
+    .without_link("leaf0.1", "spine2"),
     "hashed": tp.fat_tree(20, 4).with_routing("hash", 3),
 }
 
 
 @pytest.mark.parametrize("topology", SWITCHED.values(), ids=SWITCHED)
 def test_the_tree_router_agrees_with_the_search(topology):
-    assert isinstance(topology._router, TreeRouter)
+    tree = tree_router(topology._network)
     rng = np.random.default_rng(0)
     for _ in range(20):
         pairs = rng.integers(0, topology.size, (10, 2))
-        fast, slow = (route_loads(r, pairs) for r in (topology._router, topology._search_router))
+        fast, slow = (route_loads(r, pairs) for r in (tree, topology._search_router))
         np.testing.assert_allclose(np.concatenate(fast), np.concatenate(slow))
 
 
 @pytest.mark.parametrize("size", [3, 18])
 @pytest.mark.parametrize("topology", (SWITCHED | OTHERS).values(), ids=SWITCHED | OTHERS)
-def test_all_pairs_in_aggregate_equal_all_pairs_one_by_one(topology, size):
+def test_all_pairs_in_aggregate_equal_all_pairs_one_by_one(topology, size, monkeypatch):
+    monkeypatch.setattr(routing, "FEW_PAIRS", 0)
     order = np.random.default_rng(0).permutation(topology.size)
     groups = order[: topology.size // size * size].reshape(-1, size)
-    expected, latency = route_loads(
-        topology._search_router, pairs_of(groups[:, :, None], groups[:, None])
-    )
+    expected, latency = route_loads(topology._router, pairs_of(groups[:, :, None], groups[:, None]))
     load, longest = topology._router.all_pairs(groups)
-    np.testing.assert_allclose(loads_by_link(topology._router, load), expected, atol=1e-9)
+    np.testing.assert_allclose(topology._router.by_link(load), expected, atol=1e-9)
     assert longest == pytest.approx(latency.max(), rel=0.2)
 
 
@@ -206,7 +213,9 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda d: d.update(version=3), "version 3.*upgrade"),
+        (lambda d: d.update(version=4), "version 4.*upgrade"),
+        (lambda d: d.update(pxn="yes"), "pxn must be true or false"),
+        (lambda d: d["edges"][0].update(degraded_from=-1), "degraded_from of edge"),
         (lambda d: d.pop("format"), "not a saved topology"),
         (lambda d: d.pop("edges"), "lacks 'edges'"),
         (lambda d: d["edges"][0].update(bandwidth=0), r"edge \(0, 1\).*above zero"),

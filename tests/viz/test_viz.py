@@ -150,6 +150,14 @@ def test_bus_bandwidth_is_the_links_when_there_is_no_latency(ax):
     assert ax.get_ylabel() == "predicted bus bandwidth (GB/s)"
 
 
+def test_a_machines_curve_has_the_interval_as_a_band(ax):
+    node = ms.hardware("dgx-a100")
+    viz.time_by_size("all_gather", node, sizes=(2**10, 2**20), ax=ax)
+    corners = parts(ax, "interval")[0].get_paths()[0].vertices
+    ends = sorted({time for size, time in corners if size == 2**20})
+    assert ends == pytest.approx(ms.estimate("all_gather", 2**20, node).interval)
+
+
 def test_a_calibration_shows_its_error(ax):
     node = ms.hardware("dgx-a100")
     time = ms.estimate("all_gather", 2**20, node).time

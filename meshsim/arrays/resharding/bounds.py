@@ -74,7 +74,7 @@ def _least_latency(topology: Topology) -> float:
     if not (leaving & entering).any():  # up to a switch, and down again
         latency += float(network.latency[entering].min())
     if topology.calibration:
-        parameters = topology.calibration.parameters
+        parameters = topology.calibration._constants
         latency += min(parameters["launch"], parameters.get("p2p_launch", math.inf))
     return latency
 

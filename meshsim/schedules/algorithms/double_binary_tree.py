@@ -8,6 +8,8 @@ Time of an all-reduce on 2**(h + 1) - 1 ranks, in k chunks a tree:
 2 (h + k - 1) (latency + size / k / bandwidth).
 """
 
+import itertools
+
 import numpy as np
 
 from meshsim.schedules.algorithms.phases import from_spreading
@@ -37,43 +39,38 @@ def two_trees(n: int) -> tuple[Ints, Ints]:
 
 def double_binary_tree(request: Request) -> Schedule:
     k = request.chunks or 1
-    if request.collective != "all_reduce":
-        trees, sends = 2, _below_the_root(request, k)
-    else:
-        hosts = _hosts(request)
-        rails = hosts.shape[1]
-        trees, sends = 2 * rails, []
-        for rail in range(rails):
-            chains = hosts[:, zigzag(np.array(rail), np.arange(rails), rails)]
-            for tree, (parent, depth) in enumerate(zip(*two_trees(len(hosts)), strict=True)):
-                heads, first = chains[:, 0], (2 * rail + tree) * k
-                below = parent >= 0
-                across = Pairs(heads[parent[below]], heads[below], depth[below] - 1)
-                inside = Pairs(chains[:, :-1], chains[:, 1:], depth[:, None] + np.arange(rails - 1))
-                sends += [_stream(across, first), _stream(inside, first)]
-    steps = from_spreading(request.collective, [Step(*sends, repeat=k)])
-    return request._schedule(steps, chunks=trees * k)
+    sends = (_over_hosts if request.collective == "all_reduce" else _below_the_root)(request, k)
+    steps = from_spreading(request.collective, [Step(*itertools.chain(*sends), repeat=k)])
+    return request._schedule(steps, chunks=max(2, len(sends)) * k)
 
 
 def _stream(pairs: Pairs, first_chunk: int) -> Send:
     return Send(pairs, lambda t: first_chunk + t.turn)
 
 
-def _below_the_root(request: Request, k: int) -> list[Send]:
-    """The root feeds the tops of two trees of the other ranks."""
+def _below_the_root(request: Request, k: int) -> list[list[Send]]:
+    """The sends of each tree. The root feeds the tops of two trees of the other ranks."""
     others = (request.root + np.arange(1, request.ranks)) % request.ranks
     if not len(others):
         return []
     return [
-        _stream(Pairs(np.where(parent < 0, request.root, others[parent]), others, depth), tree * k)
-        for tree, (parent, depth) in enumerate(zip(*two_trees(len(others)), strict=True))
+        [_stream(Pairs(np.where(parent < 0, request.root, others[parent]), others, depth), i * k)]
+        for i, (parent, depth) in enumerate(zip(*two_trees(len(others)), strict=True))
     ]
 
 
-def _hosts(request: Request) -> Ints:
-    """A row of ranks for each of several equal hosts; failing that, a row for each rank."""
-    if request.hosts is not None:
-        counts = np.unique(request.hosts, return_counts=True)[1]
-        if len(counts) > 1 and counts.min() == counts.max():
-            return request._grouped_by(request.hosts, "host")
-    return np.arange(request.ranks)[:, None]
+def _over_hosts(request: Request, k: int) -> list[list[Send]]:
+    """The sends of each tree. Without several hosts, each rank is one."""
+    labels = request.hosts
+    labels = labels if labels is not None and np.ptp(labels) else np.arange(request.ranks)
+    ranks, host, position, starts, sizes = request._grouped_by(labels)
+    onward = np.flatnonzero(position < sizes[host] - 1)
+    trees: list[list[Send]] = []
+    for rail in range(sizes.min()):
+        chains = ranks[starts[host] + zigzag(np.array(rail), position, sizes[host])]
+        for parent, depth in zip(*two_trees(len(sizes)), strict=True):
+            heads, below, first = chains[starts], parent >= 0, len(trees) * k
+            across = Pairs(heads[parent[below]], heads[below], depth[below] - 1)
+            inside = Pairs(chains[onward], chains[onward + 1], (depth[host] + position)[onward])
+            trees.append([_stream(across, first), _stream(inside, first)])
+    return trees

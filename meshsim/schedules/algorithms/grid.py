@@ -4,6 +4,8 @@ An all-gather runs a ring along the first dimension, then along the second with 
 brought, and so on. Backwards, a reduce-scatter leaves less data for each further dimension.
 """
 
+from collections.abc import Container
+
 import numpy as np
 
 from meshsim.schedules.algorithms.phases import from_spreading
@@ -13,23 +15,46 @@ from meshsim.schedules.schedule import Schedule
 from meshsim.topology.network import Ints
 
 
-def by_dimension(request: Request, grid: Ints, directions: tuple[int, ...] = (1,)) -> Schedule:
-    """`directions` has a 1 or a -1 for each ring along a dimension."""
+def by_dimension(
+    request: Request, grid: Ints, directions: tuple[int, ...] = (1,), meshes: Container[int] = ()
+) -> Schedule:
+    """`directions` has a 1 or a -1 for each ring along a dimension.
+
+    Along the dimensions in `meshes`, each two ranks have a link, so all send to all at once.
+    """
     if request.collective == "all_to_all":
         exchanges = [_exchange(grid, dimension) for dimension in reversed(range(grid.ndim))]
         return request._schedule(exchanges, chunks=grid.size)
-    rings = [
-        Step(*(_ring(grid, d, directions, i) for i in range(len(directions))), repeat=extent - 1)
-        for d, extent in enumerate(grid.shape)
-    ]
-    steps = from_spreading(request.collective, rings)
-    return request._schedule(steps, chunks=grid.size * len(directions))
+    channels, spread = len(directions), []
+    for dimension, extent in enumerate(grid.shape):
+        if dimension in meshes:
+            spread.append(Step(_at_once(_lines(grid, dimension), channels)))
+        else:
+            rings = (_ring(_lines(grid, dimension), directions, i) for i in range(channels))
+            spread.append(Step(*rings, repeat=extent - 1))
+    steps = from_spreading(request.collective, spread)
+    return request._schedule(steps, chunks=grid.size * channels)
 
 
-def _ring(grid: Ints, dimension: int, directions: tuple[int, ...], channel: int) -> Send:
-    extent, direction = grid.shape[dimension], directions[channel]
-    # Indexed by the dimensions that are done, then those to come, then this one.
-    lines = grid.reshape(np.prod(grid.shape[:dimension], dtype=int), extent, -1).swapaxes(1, 2)
+def _lines(grid: Ints, dimension: int) -> Ints:
+    """Indexed by the dimensions that are done, then those to come, then this one."""
+    done = np.prod(grid.shape[:dimension], dtype=int)
+    return grid.reshape(done, grid.shape[dimension], -1).swapaxes(1, 2)
+
+
+def _at_once(lines: Ints, channels: int) -> Send:
+    place = np.argsort(lines, axis=None)
+
+    def chunk(t: Transfers) -> Ints:
+        _, to_come, position = np.unravel_index(place[t.src], lines.shape)
+        done, channel = np.divmod(t.item, channels)
+        return np.asarray(lines[done, to_come, position] * channels + channel)
+
+    return Send(AllPairs(lines.reshape(-1, lines.shape[2])), chunk, count=len(lines) * channels)
+
+
+def _ring(lines: Ints, directions: tuple[int, ...], channel: int) -> Send:
+    extent, direction = lines.shape[2], directions[channel]
 
     def chunk(t: Transfers) -> Ints:
         _, to_come, position = np.unravel_index(t.pair, lines.shape)

@@ -1,8 +1,8 @@
 """In-switch reduction inside each host, under double binary trees across the hosts (NVLS tree).
 
-The row is cut into a lane for each of a host's m devices. A chunk of a lane is summed in the
-switch, handed to the lane's device, summed up a tree on that device's rail, sent back down it, and
-copied by the switch to the rest of the host. All of that is one pipeline.
+The row is cut into m lanes, one for each device of the smallest host. A chunk of a lane is summed
+in the switch, handed to the lane's device, summed up a tree on that device's rail, sent back down
+it, and copied by the switch to the rest of the host. All of that is one pipeline.
 
 For a large size, the time tends to the larger of (1 + 1 / m) size / fast and 2 size / m / slow.
 """
@@ -22,12 +22,13 @@ def in_switch_tree(request: Request) -> Schedule:
     reducers = neighbouring_reducer(request._required_topology())[request.members]
     if reducers.min() < 0:
         raise ScheduleError("not every rank is linked to a switch that can reduce")
-    hosts = request._grouped_by(reducers, "reducing switch")
-    (count, m), k = hosts.shape, request.chunks or 1
+    ranks, host, position, starts, sizes = request._grouped_by(reducers)
+    count, m, k = len(sizes), int(sizes.min()), request.chunks or 1
     if count == 1 or m == 1:
         raise ScheduleError("it needs several reducing switches, with several ranks on each")
+    heads = ranks[starts[:, None] + np.arange(m)]  # by host and lane
     switches = request.ranks + np.arange(count)[:, None]
-    lane = np.argsort(hosts, axis=None) % m
+    lane = position[np.argsort(ranks)]
     parents, depths = two_trees(count)
     top = 2 + int(depths.max())  # the step in which a chunk's sum is complete
     back = 2 * top - 2  # the step in which every host has it
@@ -37,23 +38,26 @@ def in_switch_tree(request: Request) -> Schedule:
 
     def on_tree(tree: int) -> list[Send]:
         below = parents[tree] >= 0
-        child, parent, depth = hosts[below], hosts[parents[tree, below]], depths[tree, below, None]
+        child, parent, depth = heads[below], heads[parents[tree, below]], depths[tree, below, None]
         up, down = Pairs(child, parent, top - depth), Pairs(parent, child, top + depth - 1)
         return [
             Send(pairs, lambda t: chunk(lane[t.src], tree, t.turn), reduce=pairs is up)
             for pairs in (up, down)
         ]
 
+    # The device of a lane has that lane's two chunks already.
+    lacking = np.where(position < m, 2 * m - 2, 2 * m)
+    own_switch = request.ranks + host
     sends = [
-        Send(Pairs(hosts, switches, 0), lambda t: t.item * k + t.turn, 2 * m, reduce=True),
-        Send(Pairs(switches, hosts, 1), lambda t: chunk(lane[t.dst], t.item, t.turn), 2),
+        Send(Pairs(ranks, own_switch, 0), lambda t: t.item * k + t.turn, 2 * m, reduce=True),
+        Send(Pairs(switches, heads, 1), lambda t: chunk(lane[t.dst], t.item, t.turn), 2),
         *on_tree(0),
         *on_tree(1),
-        Send(Pairs(hosts, switches, back), lambda t: chunk(lane[t.src], t.item, t.turn), 2),
+        Send(Pairs(heads, switches, back), lambda t: chunk(lane[t.src], t.item, t.turn), 2),
         Send(
-            Pairs(switches, hosts, back + 1),
+            Pairs(own_switch, ranks, back + 1),
             lambda t: (2 * lane[t.dst] + 2 + t.item) % (2 * m) * k + t.turn,
-            count=2 * m - 2,
+            count=lacking,
         ),
     ]
     return request._schedule([Step(*sends, repeat=k)], chunks=2 * m * k, switches=count)

@@ -1,16 +1,18 @@
 """Real machines. Each is a YAML file in this folder, in a format that users can write too."""
 
 import functools
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from meshsim.errors import FormatError, TopologyError, unknown
-from meshsim.topology.calibration import Calibration
+from meshsim.topology.calibration import checked_fabric
 from meshsim.topology.chips import fit_of
 from meshsim.topology.device import DeviceType
 from meshsim.topology.machines.description import Machine, read_machine
+from meshsim.topology.machines.pods import TorusDesign
+from meshsim.topology.machines.shipped import calibration_of, chip_of
+from meshsim.topology.tiers import Tiers
 from meshsim.topology.topology import Topology
 from meshsim.units import Quantity
 
@@ -39,13 +41,6 @@ def _from_file(path: str | os.PathLike[str]) -> Machine:
     return design.with_device(design.device_type._with_fit(fit_of(design.like).borrowed()))
 
 
-@functools.cache
-def _calibrations() -> dict[str, Calibration]:
-    """benchmarks/fit_machines.py writes this file."""
-    saved = json.loads((_FOLDER / "calibrations.json").read_text(encoding="utf-8"))
-    return {name: Calibration._from_json(each) for name, each in saved["machines"].items()}
-
-
 def machine(name: str | os.PathLike[str]) -> Machine:
     """A built-in machine, or the one that a YAML file describes."""
     if isinstance(name, str) and name in machine_names():
@@ -64,6 +59,8 @@ def hardware(
     oversubscription: float = 1,
     shape: Sequence[int] | None = None,
     device: DeviceType | None = None,
+    fabric: str | None = None,
+    tiers: Tiers | None = None,
 ) -> Topology:
     """A real machine by name, or your own from a YAML file. TPUs take `shape` alone.
 
@@ -72,6 +69,11 @@ def hardware(
 
     `devices_per_node` uses the first so many devices of each node, each with its nearest NIC.
     `device` takes the place of the machine's own device type, with its own constants or none.
+    `fabric` is "infiniband", "roce", "efa" or "slingshot", and sets that part of the calibration.
+
+    `tiers` lists `(nodes below a switch, oversubscription[, latency])`, leaves first. The last two
+    are of the way up from those switches, and the latency is from one of them to another. So
+    `[(32, 1), (256, 8, "1ms")]` has sites of 256 nodes that are 1 ms apart, joined at 8:1.
     """
     design = machine(name)
     if device is not None:
@@ -81,13 +83,16 @@ def hardware(
                 f"not {device!r}."
             )
         design = design.with_device(device)
+    if fabric is not None and isinstance(design.design, TorusDesign):
+        raise TopologyError(f"{design.name} is a torus, so it has no fabric between nodes.")
+    fabric = checked_fabric(fabric) or design.fabric
     built = design.build(
-        nodes, devices_per_node, nics_per_node, nic_bandwidth, oversubscription, shape
+        nodes, devices_per_node, nics_per_node, nic_bandwidth, oversubscription, shape, tiers
     )
     if name in machine_names():
-        return built._with(calibration=_calibrations().get(design.name))
+        borrowed = design.like is not None and isinstance(design.design, TorusDesign)
+        return built._with(calibration=calibration_of(chip_of(design.name), fabric, borrowed))
     if design.like is None:
-        return built
-    # The parameters carry over, but the evidence for them does not.
-    borrowed = _calibrations()[design.like]
-    return built._with(calibration=Calibration(borrowed.library, borrowed._values))
+        return built._with(calibration=fabric and calibration_of(None, fabric))
+    fabric = fabric or _built_in(design.like).fabric
+    return built._with(calibration=calibration_of(chip_of(design.like), fabric, borrowed=True))

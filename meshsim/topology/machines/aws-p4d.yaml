@@ -25,14 +25,17 @@ node:
     wiring and links: stas00/ml-engineering at 744d01e, network/README.md
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
 network:
+  fabric: efa
   nics: 4
   nic_bandwidth: 100Gb/s
   pcie_bandwidth: 15.75GB/s
   latency: 1.35us
+  uplink_latency: 0.4us
   nodes_per_leaf: 32
   rail_optimised: false
   sources:
     nics: stas00/ml-engineering at 744d01e, network/README.md
     pcie_bandwidth: Unconfirmed, taken to be PCIe 3.0 x16
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
+    uplink_latency: Assumed, for one switch and some tens of metres of fibre
     leaves and rails: Assumed, since each site wires its own

@@ -28,14 +28,17 @@ node:
     wiring and links: stas00/ml-engineering at 744d01e, network/README.md
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
 network:
+  fabric: efa
   nics: 32
   nic_bandwidth: 100Gb/s
   pcie_bandwidth: 15.75GB/s
   latency: 1.35us
+  uplink_latency: 0.4us
   nodes_per_leaf: 32
   rail_optimised: false
   sources:
     nics: stas00/ml-engineering at 744d01e, network/README.md
     pcie_bandwidth: A quarter of a GPU's PCIe 5.0 x16 for each of its four NICs
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
+    uplink_latency: Assumed, for one switch and some tens of metres of fibre
     leaves and rails: Assumed, since each site wires its own

@@ -11,11 +11,12 @@ import yaml
 
 from meshsim.errors import FormatError, MeshsimError, TopologyError, unknown, whole_number
 from meshsim.support.files import read_text
-from meshsim.topology import shapes
+from meshsim.topology.calibration import checked_fabric
 from meshsim.topology.chips import from_data_sheet
 from meshsim.topology.clusters import (
     LINK_LATENCY,
     NIC_LATENCY,
+    NODES_PER_LEAF,
     FabricDesign,
     NodeDesign,
     full_mesh,
@@ -24,38 +25,14 @@ from meshsim.topology.clusters import (
     wire_cluster,
 )
 from meshsim.topology.device import DeviceType
-from meshsim.topology.network import Cable, Ints, cable
+from meshsim.topology.machines.pods import TorusDesign
+from meshsim.topology.network import Ints, cable
+from meshsim.topology.tiers import Tier, Tiers, checked_tiers
 from meshsim.topology.topology import Topology
-from meshsim.units import Quantity
+from meshsim.units import Quantity, parse_time
 
 VERSION = 1
 MAX_FILE_BYTES = 2**18
-
-
-@dataclass(frozen=True)
-class TorusDesign:
-    """A TPU pod, from which slices are cut."""
-
-    link: Cable
-    smallest: tuple[int, ...]
-    largest: tuple[int, ...]
-    cube: int | None  # if given, slices of whole cubes wrap; otherwise only full-length axes do
-
-    def build(self, name: str, shape: Sequence[int] | None, device_type: DeviceType) -> Topology:
-        shape = self.smallest if shape is None else shape
-        unwrapped = shapes.torus(shape, False)
-        limits = sorted(self.largest, reverse=True)
-        extents = sorted(shape, reverse=True)
-        if len(shape) > len(limits) or any(np.greater(extents, limits[: len(shape)])):
-            raise TopologyError(f"{unwrapped.name} does not fit in {name}'s pod of {self.largest}.")
-        if self.cube:
-            wrap = [len(shape) == len(limits) and all(n % self.cube == 0 for n in shape)] * len(
-                shape
-            )
-        else:
-            wrap = [extent == limits[0] for extent in shape]
-        bandwidth, latency, kind = self.link
-        return shapes.torus(shape, wrap, bandwidth, latency, kind=kind, device_type=device_type)
 
 
 @dataclass(frozen=True)
@@ -67,6 +44,7 @@ class Machine:
     device_type: DeviceType
     design: tuple[NodeDesign, FabricDesign] | TorusDesign
     like: str | None  # the built-in machine whose calibration and kernel constants it borrows
+    fabric: str | None  # the kind of network between its nodes, if it names one
 
     def with_device(self, device_type: DeviceType) -> "Machine":
         design = self.design
@@ -82,11 +60,13 @@ class Machine:
         nic_bandwidth: Quantity | None,
         oversubscription: float,
         shape: Sequence[int] | None,
+        tiers: Tiers | None,
     ) -> Topology:
         if isinstance(self.design, TorusDesign):
-            if (nodes, devices, nics, nic_bandwidth, oversubscription) != (1, None, None, None, 1):
+            unused = devices, nics, nic_bandwidth, tiers
+            if (nodes, oversubscription) != (1, 1) or any(each is not None for each in unused):
                 raise TopologyError(
-                    f"{self.name} is a torus, with no nodes or NICs to choose. "
+                    f"{self.name} is a torus, with no nodes, NICs or switches to choose. "
                     f"Size it by shape alone, such as shape={self.design.smallest}."
                 )
             built = self.design.build(self.name, shape, self.device_type)
@@ -106,10 +86,9 @@ class Machine:
             # A faster NIC would come with a slot that can feed it.
             slot = node.pcie._replace(bandwidth=max(node.pcie.bandwidth, link.bandwidth))
             node = dataclasses.replace(node, pcie=slot)
-        fabric = dataclasses.replace(fabric, link=link, oversubscription=oversubscription)
-        built = Topology._of(
-            wire_cluster(nodes, node, fabric), f"{self.name}({nodes}x{node.devices})"
-        )
+        levels = checked_tiers(tiers, fabric.tiers[0].nodes, oversubscription)
+        network = wire_cluster(nodes, node, dataclasses.replace(fabric, link=link, tiers=levels))
+        built = Topology._of(network, f"{self.name}({nodes}x{node.devices})", pxn=True)
         if node.direct_links is not None:
             built._require_connected()
         return built
@@ -193,7 +172,9 @@ def _cluster(top: Mapping[str, Any], device_type: DeviceType) -> tuple[NodeDesig
         "nics nic_bandwidth",
         pcie_bandwidth=None,
         latency=NIC_LATENCY,
-        nodes_per_leaf=32,
+        uplink_latency=None,
+        fabric=None,
+        nodes_per_leaf=NODES_PER_LEAF,
         rail_optimised=True,
         leaves_reduce=False,
     )
@@ -222,18 +203,20 @@ def _cluster(top: Mapping[str, Any], device_type: DeviceType) -> tuple[NodeDesig
     )
     per_leaf = per_node(network["nodes_per_leaf"], "network.nodes_per_leaf")
     rails, reduces = network["rail_optimised"], network["leaves_reduce"]
-    return design, FabricDesign(nic, per_leaf, rails, leaves_reduce=reduces)
+    uplink = None if network["uplink_latency"] is None else parse_time(network["uplink_latency"])
+    return design, FabricDesign(nic, (Tier(per_leaf, 1),), rails, None, reduces, uplink)
 
 
 def _torus(given: Any) -> TorusDesign:
-    torus = _section("torus", given, "link_bandwidth smallest largest", latency="1us", cube=None)
+    required = "link_bandwidth smallest largest"
+    torus = _section("torus", given, required, latency="1us", cube=None, rewired=False)
     smallest, largest = (
         tuple(per_node(n, f"an extent of torus.{key}") for n in torus[key])
         for key in ("smallest", "largest")
     )
     cube = None if torus["cube"] is None else per_node(torus["cube"], "torus.cube")
     link = cable(torus["link_bandwidth"], torus["latency"], "ici")
-    return TorusDesign(link, smallest, largest, cube)
+    return TorusDesign(link, smallest, largest, cube, torus["rewired"])
 
 
 def read_machine(path: str | os.PathLike[str]) -> Machine:
@@ -249,6 +232,8 @@ def read_machine(path: str | os.PathLike[str]) -> Machine:
         )
         device_type = from_data_sheet(device)
         design = _torus(top["torus"]) if is_torus else _cluster(top, device_type)
+        fabric = None if is_torus else checked_fabric(top["network"].get("fabric"))
     except (MeshsimError, TypeError, ValueError) as error:
         raise FormatError(f"{path}: {error}") from None
-    return Machine(str(top["name"]), str(top["description"]), device_type, design, top["like"])
+    name, description = str(top["name"]), str(top["description"])
+    return Machine(name, description, device_type, design, top["like"], fabric)

@@ -23,14 +23,17 @@ node:
     wiring and links: microsoft/msccl-tools at 030a750, tests/test_topologies.py; stas00/ml-engineering at 744d01e, network/README.md
     latency: No vendor figure is known. The LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
 network:
+  fabric: infiniband
   nics: 4
   nic_bandwidth: 100Gb/s
   pcie_bandwidth: 15.75GB/s
   latency: 1.35us
+  uplink_latency: 0.4us
   nodes_per_leaf: 32
   rail_optimised: true
   sources:
     nics: An NCCL maintainer in NVIDIA/nccl-tests issue 29
     pcie_bandwidth: PCIe 3.0 x16, 16 lanes of 8 GT/s coded 128 in 130
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
+    uplink_latency: Assumed, for one switch and some tens of metres of fibre
     leaves and rails: Assumed, since each site wires its own

@@ -1,6 +1,6 @@
 version: 1
 name: dgx-b200
-description: 8 B200 on NVSwitch, 8 x 400 Gb/s
+description: 8 B200 on NVSwitch, 8 x 400 Gb/s InfiniBand
 device:
   name: b200
   memory: 180GB
@@ -28,14 +28,17 @@ node:
     wiring and links: stas00/ml-engineering at 744d01e, network/README.md
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
 network:
+  fabric: infiniband
   nics: 8
   nic_bandwidth: 400Gb/s
   pcie_bandwidth: 63GB/s
   latency: 1.35us
+  uplink_latency: 0.4us
   nodes_per_leaf: 32
   rail_optimised: true
   sources:
     nics: Unconfirmed, taken to be as on the DGX H100
     pcie_bandwidth: stas00/ml-engineering at 744d01e, network/README.md
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
+    uplink_latency: Assumed, for one switch and some tens of metres of fibre
     leaves and rails: Assumed, since each site wires its own

@@ -1,6 +1,6 @@
 version: 1
 name: gb200-nvl72
-description: Trays of 4 GB200, 18 to an NVLink rack, 4 x 400 Gb/s a tray
+description: Trays of 4 GB200, 18 to an NVLink rack, 4 x 400 Gb/s InfiniBand a tray
 like: dgx-b200
 device:
   name: gb200
@@ -30,14 +30,17 @@ node:
     wiring and links: stas00/ml-engineering at 744d01e, network/README.md
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
 network:
+  fabric: infiniband
   nics: 4
   nic_bandwidth: 400Gb/s
   pcie_bandwidth: 63GB/s
   latency: 1.35us
+  uplink_latency: 0.4us
   nodes_per_leaf: 18
   rail_optimised: true
   sources:
     nics: oracle-quickstart/oci-gpu-quickstarts, nvidia/GB200
     pcie_bandwidth: stas00/ml-engineering at 744d01e, network/README.md
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
+    uplink_latency: Assumed, for one switch and some tens of metres of fibre
     leaves and rails: Assumed, since each site wires its own

@@ -26,14 +26,17 @@ node:
     wiring and links: Unconfirmed, as at CSCS Alps
     latency: No vendor figure is known. The LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
 network:
+  fabric: slingshot
   nics: 4
   nic_bandwidth: 200Gb/s
   pcie_bandwidth: 31GB/s
   latency: 1.35us
+  uplink_latency: 0.4us
   nodes_per_leaf: 32
   rail_optimised: false
   sources:
     nics: Unconfirmed, as at CSCS Alps, whose dragonfly is modelled as leaves and spines
     pcie_bandwidth: stas00/ml-engineering at 744d01e, network/README.md
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
+    uplink_latency: Assumed, for one switch and some tens of metres of fibre
     leaves and rails: Assumed, since each site wires its own

@@ -1,6 +1,6 @@
 version: 1
 name: mi300x
-description: 8 MI300X in a full mesh, 8 x 400 Gb/s
+description: 8 MI300X in a full mesh, 8 x 400 Gb/s RoCE
 device:
   name: mi300x
   memory: 192GB
@@ -26,14 +26,17 @@ node:
     wiring and links: ROCm/ROCm at e396b48, docs/conceptual/gpu-arch/mi300.md
     latency: No vendor figure is known. The LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
 network:
+  fabric: roce
   nics: 8
   nic_bandwidth: 400Gb/s
   pcie_bandwidth: 63GB/s
   latency: 1.35us
+  uplink_latency: 0.4us
   nodes_per_leaf: 32
   rail_optimised: true
   sources:
     nics: Unconfirmed, a typical node
     pcie_bandwidth: stas00/ml-engineering at 744d01e, network/README.md
     latency: No vendor figure is known. Half of the LL ring hop of NCCL 2.30.7, src/graph/tuning.cc
+    uplink_latency: Assumed, for one switch and some tens of metres of fibre
     leaves and rails: Assumed, since each site wires its own

@@ -1,0 +1,116 @@
+"""Each way in which a library may have run some measurements, as arrays to price at once."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshsim.cost import libraries
+from meshsim.cost.measurements import Measurement
+from meshsim.cost.options import profiles_offered
+from meshsim.cost.placement import Placement
+from meshsim.cost.prices import Price
+from meshsim.cost.profile import Profile
+from meshsim.schedules.goal import Goal
+from meshsim.topology.network import Floats, Ints
+from meshsim.topology.parameters import with_held
+
+_KINDS = ("link", "pcie", "network")  # a library tells no others apart
+_SHARED = ("collective", "kinds", "chunks", "busiest")
+
+
+class Batch(NamedTuple):
+    """Candidates of one collective and protocol. Each figure of `profile` has an entry for each."""
+
+    protocol: str | None
+    profile: Profile
+    sizes: Floats
+    option: Ints  # in order; an option is one algorithm under one protocol, with all its cuts
+    row: Ints  # the measurement
+
+    def take(self, which: Ints) -> "Batch":
+        own = (each.name for each in fields(Profile) if each.name not in _SHARED)
+        figures = {name: getattr(self.profile, name)[which] for name in own}
+        rest = (self.sizes[which], self.option[which], self.row[which])
+        return Batch(self.protocol, replace(self.profile, **figures), *rest)
+
+
+class Candidates(NamedTuple):
+    library: str
+    measurements: Sequence[Measurement]
+    batches: list[Batch]
+
+    def _times(self, batch: Batch, values: Mapping[str, Any]) -> Floats:
+        own = {name: v[..., batch.row] if np.ndim(v) else v for name, v in values.items()}
+        tariff = libraries.tariff(with_held(self.library, own), batch.profile, batch.protocol)
+        return Price(batch.profile, tariff).by_cut(batch.sizes)
+
+    def contenders(self, values: Mapping[str, Any], within: float) -> "Candidates":
+        """The fastest cut of each option that is within a factor of its measurement's best."""
+        times = [self._times(batch, values) for batch in self.batches]
+        best, batches = np.full(len(self.measurements), np.inf), []
+        for batch, own in zip(self.batches, times, strict=True):
+            np.minimum.at(best, batch.row, own)
+        for batch, own in zip(self.batches, times, strict=True):
+            fastest = np.lexsort([own, batch.option])[_firsts(batch.option)]
+            if len(kept := fastest[own[fastest] <= within * best[batch.row[fastest]]]):
+                batches.append(batch.take(kept))
+        return self._replace(batches=batches)
+
+    def log_times(self, values: Mapping[str, Any], sharpness: float) -> Floats:
+        """By measurement, a smooth minimum over its options. Values have a last axis of those."""
+        firsts = [_firsts(batch.option) for batch in self.batches]
+        row = np.concatenate([b.row[each] for b, each in zip(self.batches, firsts, strict=True)])
+        fastest = [
+            np.minimum.reduceat(self._times(batch, values), each, axis=-1)
+            for batch, each in zip(self.batches, firsts, strict=True)
+        ]
+        order = np.argsort(row, kind="stable")
+        times = np.log(np.concatenate(fastest, axis=-1))[..., order]
+        return np.logaddexp.reduceat(-sharpness * times, _firsts(row[order]), axis=-1) / -sharpness
+
+
+def _firsts(labels: Ints) -> Ints:
+    return np.flatnonzero(np.diff(labels, prepend=-1))
+
+
+def candidates_for(library: str, runs: Iterable[tuple[Placement, Measurement]]) -> Candidates:
+    measurements, series = [], collections.defaultdict(list)
+    for row, (placement, m) in enumerate(runs):
+        measurements.append(m)
+        series[placement, m.collective, m.algorithm].append(row)
+    sizes = np.array([m.nbytes * (m.collective != "barrier") for m in measurements], float)
+    alike = collections.defaultdict(list)
+    for (placement, collective, algorithm), rows in series.items():
+        goal = Goal(collective, placement.ranks, 0, None)
+        for profile in profiles_offered(library, goal, placement, algorithm):
+            width = 4 ** (((profile.loads.shape[1] - 1).bit_length() + 1) // 2)
+            for protocol in libraries.protocols(library, profile):
+                alike[protocol, collective, width].append((profile, np.array(rows)))
+    batches = [_batch(key[0], key[2], listed, sizes) for key, listed in alike.items()]
+    return Candidates(library, measurements, batches)
+
+
+def _batch(
+    protocol: str | None, width: int, listed: list[tuple[Profile, Ints]], sizes: Floats
+) -> Batch:
+    """A candidate for each row and cut. Loads are padded to `width` sets of steps."""
+    columns: dict[str, list[Any]] = collections.defaultdict(list)
+    for profile, rows in listed:
+        cuts, steps, _ = profile.loads.shape
+        loads = np.zeros((cuts, width, len(_KINDS)))
+        for kind, column in zip(profile.kinds, np.moveaxis(profile.loads, -1, 0), strict=True):
+            merged = loads[:, :steps, _KINDS.index(kind) if kind in _KINDS else 0]
+            np.maximum(merged, column, out=merged)
+        cut = np.tile(np.arange(cuts), len(rows))
+        columns["cut"].append(cut)
+        columns["row"].append(np.repeat(rows, cuts))
+        columns["loads"].append(loads[cut])
+        for each in fields(Profile):
+            if each.name not in (*_SHARED, "loads"):
+                columns[each.name].append(np.broadcast_to(getattr(profile, each.name), cuts)[cut])
+    joined: dict[str, Any] = {name: np.concatenate(parts) for name, parts in columns.items()}
+    row, option = joined.pop("row"), np.cumsum(joined.pop("cut") == 0)
+    return Batch(protocol, replace(profile, kinds=_KINDS, **joined), sizes[row], option, row)

@@ -1,0 +1,90 @@
+"""What a schedule does, found from its transfers, so that how it was written does not matter."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import TypeAlias
+
+import numpy as np
+
+from meshsim.schedules.patterns import AllPairs, Pairs, Send, Step
+from meshsim.schedules.spelling import Table, join, spell, spell_send
+
+# Counts (source, destination, how many hops the chunk has behind it).
+_Sent: TypeAlias = Counter[tuple[int, int, int]]
+
+
+def unnamed_chunks(pattern: Pairs | AllPairs, count: int | np.ndarray) -> Send:
+    """A send that can be priced, but not run."""
+    return Send(pattern, attrgetter("item"), count)
+
+
+def fan_in(steps: Sequence[Step], ranks: int) -> int:
+    """The most messages that are reduced into one chunk in one step, at the rank that adds most."""
+    reducing = [(step, [send for send in step.sends if send.reduce]) for step in steps]
+    added, most = np.zeros(ranks), 0
+    for step, sends in reducing:
+        for send in sends:
+            if isinstance(pattern := send.pattern, Pairs):
+                chunks = send.count * step.repeat * (pattern.src != pattern.dst)
+                added += np.bincount(pattern.dst, chunks, ranks)[:ranks]
+            else:
+                added[pattern.groups] += send.count * step.repeat * (pattern.groups.shape[1] - 1)
+    busiest = int(added.argmax())
+    for _, sends in reducing:
+        listed = [send for send in sends if isinstance(send.pattern, Pairs)]
+        table = join([spell_send(send, 0, np.zeros((1, 1), int), busiest) for send in listed])
+        came = np.array([table.step, table.into])[:, table.src != table.dst]
+        most = max([most, *np.unique(came, axis=1, return_counts=True)[1].tolist()])
+        for pattern in (send.pattern for send in sends if isinstance(send.pattern, AllPairs)):
+            most = max(most, 1 if pattern.shift_by_shift else pattern.groups.shape[1] - 1)
+    return most
+
+
+def with_pipelines(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Plain steps, with each run that streams chunks down the same paths made one pipeline."""
+    sent, found, start = _sent_by_step(join(list(spell(steps)))), [], 0
+    while start < len(steps):
+        for turns in range(_first_drop(sent, start), 1, -1):
+            if stages := _stages(sent, start, turns):
+                rows = [(*key[:2], d) for d, each in enumerate(stages) for key in each.elements()]
+                found.append(Step(unnamed_chunks(Pairs(*np.array(rows).T), 1), repeat=turns))
+                break
+        else:
+            found.append(steps[start])
+        start += len(found[-1])
+    return tuple(found)
+
+
+def _sent_by_step(table: Table) -> list[_Sent]:
+    hops: dict[tuple[int, int], int] = {}
+    sent = []
+    rows = zip(*(column.tolist() for column in table), strict=True)
+    for _, transfers in itertools.groupby(rows, key=lambda row: row[0]):
+        # All read the state from before their step.
+        read = [(row, hops.get((row[1], row[3]), 0)) for row in transfers]
+        for (_, src, dst, _, into, _), behind in read:
+            hops[dst, into] = max(hops.get((dst, into), 0), behind + (src != dst))
+        sent.append(Counter((row[1], row[2], behind) for row, behind in read))
+    return sent
+
+
+def _first_drop(sent: list[_Sent], start: int) -> int:
+    """After how many steps something stops being sent. A pipeline has no more turns than that."""
+    pairs = itertools.pairwise(itertools.islice(sent, start, None))
+    return 1 + sum(1 for _ in itertools.takewhile(lambda two: two[0] <= two[1], pairs))
+
+
+def _stages(sent: list[_Sent], start: int, turns: int) -> list[_Sent] | None:
+    """The stages that send all this, if each starts a step after the last and lasts `turns`."""
+    stages: list[_Sent] = []
+    going_on: _Sent = Counter()
+    for now in itertools.islice(sent, start, None):
+        if not going_on <= now:
+            return None
+        stages.append(now - going_on)
+        going_on = now - stages[-turns] if len(stages) >= turns else now
+        if not going_on:
+            return stages[: 1 - turns]
+    return None
