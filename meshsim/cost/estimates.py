@@ -56,7 +56,7 @@ class Estimate:
     @property
     def latency_term(self) -> float:
         """The part of the time that does not grow with the size."""
-        return float(self._option.price.fixed[self._cut])
+        return self._option.price.latency(self.nbytes, self._cut)
 
     @property
     def bandwidth_term(self) -> float:

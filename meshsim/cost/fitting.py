@@ -21,6 +21,8 @@ from meshsim.topology.parameters import FITTED
 
 # A parameter counts as fixed if the measurements leave less than this share of the doubt about it.
 _FIXED_BELOW = 0.7
+# Out of this order, a protocol that no measurement used would win on more ranks.
+_SLOWER_AND_SLOWER = ("ll_hop", "ll128_hop", "simple_hop")
 
 
 def first_nodes(topology: Topology, nodes: int, devices_per_node: int) -> Placement:
@@ -106,6 +108,7 @@ def calibrate(topology: Topology, measurements: Iterable[Measurement]) -> Topolo
         most=np.log([max(each.most, values[name]) for name, each in beliefs.items()]),
         pull=np.diag(1 / spread),
         given={name: value for name, value in values.items() if name not in beliefs},
+        rising=[list(beliefs).index(name) for name in _SLOWER_AND_SLOWER if name in beliefs],
     )
     candidates = candidates_for(known.library, zip(placed(topology, listed), listed, strict=True))
     found = solve(candidates, unknowns)

@@ -112,6 +112,10 @@ def _collective(p: Values, profile: Profile, protocol: str) -> Tariff:
         storing_ramp=storing,
         ramp_bytes=p["ramp_bytes"],
         copy=has_parts * by_ranks / profile.ranks / p["copy_bandwidth"],
+        # Simple has several chunks on their way round a ring, so one moves while another waits.
+        overlap=p["hop_overlap"] ** (by_ranks & (profile.fan_in < 2))
+        if protocol == "Simple"
+        else 1,
     )
 
 

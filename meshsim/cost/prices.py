@@ -26,6 +26,9 @@ class Tariff:
     storing_ramp: Any = 0.0  # more of it, which fades past `ramp_bytes`, as chunks stop growing
     ramp_bytes: Any = np.inf
     copy: Any = 0.0  # seconds for each byte of the row, spent on a rank's own part
+    overlap: Any = (
+        1.0  # hops that take H, beside a transfer that takes T, take the p-norm of the two
+    )
 
 
 class Price:
@@ -35,24 +38,36 @@ class Price:
         self.profile, self.tariff = profile, tariff
         self._loads = profile.loads / (tariff.efficiency[..., None, :] if tariff else 1)
         self.per_byte: Floats = self._loads.max(axis=-1).sum(axis=-1)
-        self.fixed: Floats = profile.latency
+        self._fixed: Floats = profile.latency
         self._adds = tariff if np.any(profile.hops) else None
         if added := self._adds:
-            self.fixed = (
-                added.launch
-                + profile.latency
-                + added.hop * (profile.hops - profile.remote_hops)
-                + added.remote_hop * profile.remote_hops
-                + added.chunk * profile.later_steps
-            )
+            self._fixed = added.launch + profile.latency + added.chunk * profile.later_steps
+            local = profile.hops - profile.remote_hops
+            self._hops = added.hop * local + added.remote_hop * profile.remote_hops
 
     def by_cut(self, nbytes: float | Floats, cut: int | slice = slice(None)) -> Floats:
         """The time for each cut of the profile, or one. A column of sizes gives a row for each."""
-        streaming = self.per_byte[cut] * nbytes
+        time = streaming = self.per_byte[cut] * nbytes
         if added := self._adds:
             ramp = added.ramp + added.storing_ramp / (1 + nbytes / added.ramp_bytes)
-            streaming = streaming + np.sqrt(streaming * ramp) + added.copy * nbytes
-        return np.asarray(self.fixed[cut] + streaming)
+            time = self._with_hops(streaming) + np.sqrt(streaming * ramp) + added.copy * nbytes
+        return np.asarray(self._fixed[cut] + time)
+
+    def _with_hops(self, streaming: Any) -> Any:
+        assert self._adds
+        p = self._adds.overlap
+        return (self._hops**p + streaming**p) ** (1 / p)
+
+    def hops_shown(self, nbytes: float, cut: int) -> float:
+        """The share of the library's time for hops that the transfer does not hide."""
+        if not (self._adds and self._hops):
+            return 1.0
+        streaming = self.per_byte[cut] * nbytes
+        return float(np.clip((self._with_hops(streaming) - streaming) / self._hops, 0, 1))
+
+    def latency(self, nbytes: float, cut: int) -> float:
+        hops = self._hops * self.hops_shown(nbytes, cut) if self._adds else 0.0
+        return float(self._fixed[cut] + hops)
 
     def limiting_kind(self, cut: int) -> int | None:
         """The kind of link that most of the bandwidth term is spent waiting for."""

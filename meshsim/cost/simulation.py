@@ -1,12 +1,12 @@
 """`simulate`: a schedule's transfers, event by event, sharing links fairly."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from meshsim.cost.estimates import cheapest
+from meshsim.cost.estimates import Estimate, cheapest
 from meshsim.cost.flows import run_flows, within_transfer_limit
 from meshsim.cost.latency import HOPS, REMOTE, WIRE, Waits, quickest_hop
 from meshsim.cost.placement import Placement, place
@@ -108,7 +108,7 @@ def simulate(
     within_transfer_limit(sum(sends) * len(placement.groups))
 
     size = 0 if schedule.collective == "barrier" else size
-    tariff = priced._option.price.tariff if priced and priced.time else None
+    tariff = _tariff_of(priced) if priced and priced.time else None
     work, nodes, routes = _work(schedule, size / schedule.chunks, placement, tariff)
     router = placement.topology._router
     bandwidth, launch = router.bandwidth, 0.0
@@ -122,6 +122,14 @@ def simulate(
     start += launch
     end += launch
     return Simulation(schedule, start, end, placement.topology, work, nodes, routes)
+
+
+def _tariff_of(priced: Estimate) -> Tariff | None:
+    """With only as much of each hop as the estimate's transfers leave to be seen."""
+    if not (tariff := (price := priced._option.price).tariff):
+        return None
+    shown = price.hops_shown(priced.nbytes, priced._cut)
+    return replace(tariff, hop=tariff.hop * shown, remote_hop=tariff.remote_hop * shown)
 
 
 def _latencies(

@@ -23,6 +23,7 @@ _ROWS_A_SOURCE, _MOST_WEIGHT = 60, 3
 # loss that is less ready to call a row an outlier. Each stage is (sharpness, outlier threshold).
 # Smoothing can mislead too, so the fit is also tried from each later stage.
 _STAGES = ((8.0, 4.0), (40.0, 1.5), (1000.0, 0.7))
+_OUT_OF_ORDER = 0.05  # by this much counts as one deviation
 _NUDGE = 1e-6
 _NEGLIGIBLE = 1e-3  # an option with this weight in the smooth minimum
 
@@ -35,6 +36,7 @@ class Unknowns(NamedTuple):
     most: Floats
     pull: Floats  # a matrix: pull @ (x - start) is how many deviations x is from the beliefs
     given: Mapping[str, float]  # constants that are not fitted
+    rising: Sequence[int] = ()  # places in x, each of which is to be no less than the one before
 
 
 class Solution(NamedTuple):
@@ -56,7 +58,8 @@ def _weights(measurements: Sequence[Measurement]) -> tuple[Floats, Floats]:
 def solve(candidates: Candidates, unknowns: Unknowns) -> Solution:
     from scipy.optimize import least_squares  # slow to import, and only needed here
 
-    columns, start, most, pull, given = unknowns
+    columns, start, most, pull, given, rising = unknowns
+    order = -np.diff(np.eye(len(start))[list(rising)], axis=0) / _OUT_OF_ORDER
     measured = np.log([m.time for m in candidates.measurements])
     noise, weight = _weights(candidates.measurements)
     places, rows = np.array(list(columns.values())), np.arange(len(measured))
@@ -70,7 +73,8 @@ def solve(candidates: Candidates, unknowns: Unknowns) -> Solution:
         return np.asarray(np.sign(z) * threshold * np.sqrt(np.log1p((z / threshold) ** 2) * weight))
 
     def residuals(x: Floats, *stage: float) -> Floats:
-        return np.append(misfit(candidates, x[places], *stage), pull @ (x - start))
+        beliefs = pull @ (x - start), np.maximum(order @ x, 0)
+        return np.concatenate([misfit(candidates, x[places], *stage), *beliefs])
 
     def jacobian(x: Floats, sharpness: float, threshold: float) -> Floats:
         """A row depends on one parameter of each name, so all of one name are nudged together."""
@@ -79,7 +83,7 @@ def solve(candidates: Candidates, unknowns: Unknowns) -> Solution:
         around = misfit(near, x[places][:, None] - nudges[..., None], sharpness, threshold)
         slopes = np.zeros((len(measured), len(x)))
         slopes[rows, places] = (around[-1] - around[:-1]) / _NUDGE
-        return np.vstack([slopes, pull])
+        return np.vstack([slopes, pull, order * (order @ x > 0)[:, None]])
 
     def descend(stages: Sequence[tuple[float, float]]) -> Solution:
         x, bounds = np.minimum(start, most), (start - 12, np.minimum(start + 12, most))

@@ -110,9 +110,8 @@ class Calibration:
 
     def _advice(self) -> list[str]:
         lines = [f"  {run}: {', '.join(names)}" for run, names in self.to_measure.items()]
-        return ["The measurements could not fix every parameter. Measure next:", *lines] * bool(
-            lines
-        )
+        heading = "The measurements could not fix every parameter. Measure next:"
+        return [heading, *lines] if lines else []
 
     def __str__(self) -> str:
         return "\n".join([repr(self), *self._advice()])
@@ -140,13 +139,14 @@ def _checked_values(library: str, given: Mapping[str, Any]) -> tuple[tuple[str, 
             raise TopologyError(unknown("calibration parameter", name, known))
         most = 1 if known[name].most <= 1 else math.inf
         is_number = isinstance(value, numbers.Real) and 0 <= float(value) <= min(most, 1e300)
-        may_be_zero = name in HELD[library] and not name.endswith(("efficiency", "bytes"))
+        may_be_zero = name in HELD[library] and not name.endswith(
+            ("efficiency", "bytes", "overlap")
+        )
         if not is_number or not (value or may_be_zero):
             limit = "finite" if most == math.inf else f"at most {most:g}"
             raise TopologyError(f"{name} must be above zero and {limit}, not {value!r}.")
-    return tuple(
-        (name, float(given[name])) for name in known if name in FITTED[library] | {**given}
-    )
+    needed = FITTED[library].keys() | given.keys()
+    return tuple((name, float(given[name])) for name in known if name in needed)
 
 
 def _migrated(saved: Mapping[str, Any]) -> dict[str, Any]:

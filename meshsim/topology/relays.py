@@ -48,11 +48,8 @@ class Neighbours:
     def __init__(self, direct: Router) -> None:
         network = direct.network
         nodes = np.arange(len(network.names))
-        switches, from_device = (
-            np.where(nodes < network.devices, -1, nodes),
-            nodes < network.devices,
-        )
-        own = from_device[network.tail]
+        switches = np.where(nodes < network.devices, -1, nodes)
+        own = network.tail < network.devices
         self.star = _lowest_neighbour(network, network.is_kind("nvlink") & own, switches)
         leaf_of_nic = _lowest_neighbour(network, network.is_kind("network"), switches)
         self.leaf = _lowest_neighbour(network, network.is_kind("pcie") & own, leaf_of_nic)
@@ -66,10 +63,8 @@ class Neighbours:
         pods = joined(nodes, self.leaf[doors[:-1][same_tray]], self.leaf[doors[1:][same_tray]])
         self.has_rails, self.pod = bool(same_tray.any()), np.append(pods, -1)[self.leaf]
         self._reached = _on_the_network(direct)
-        with_help = np.append(
-            np.bincount(self.star[self._reached] + 1, None, len(nodes) + 1)[1:], 0
-        )
-        self.stranded: Flags = ~self._reached & (with_help[self.star] > 0)
+        has_help = np.isin(self.star, self.star[self._reached], kind="table") & (self.star >= 0)
+        self.stranded: Flags = ~self._reached & has_help
 
     def _key(self, device: Ints, leaf: Ints | int) -> Ints:
         return np.asarray(self._tray[device] * (len(self.leaf) + 1) + leaf + 1)
@@ -78,9 +73,8 @@ class Neighbours:
         """The device, or one in its tray, whose NIC is on the peer's leaf."""
         keys = self._key(device, leaf := self.leaf[peer])
         place = np.searchsorted(self._keys, keys)
-        door = np.where(
-            np.append(self._keys, -1)[place] == keys, np.append(self._doors, -1)[place], -1
-        )
+        found = np.append(self._keys, -1)[place] == keys
+        door = np.where(found, np.append(self._doors, -1)[place], -1)
         return np.where((self.leaf[device] == leaf) & (leaf >= 0), device, door)
 
     def each_door(self, devices: Ints) -> Iterator[tuple[Ints, Ints]]:
