@@ -17,7 +17,7 @@ from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
 from meshsim.sharding.named_sharding import axes_by_dimension
 from meshsim.topology import Device, Topology
 
-_GPUS = ("v100", "a100", "h100", "h200", "b200", "gb200", "gh200", "mi300x")
+_GPUS = ("v100", "a100", "h100", "h800", "h200", "b200", "gb200", "gh200", "mi300x")
 
 
 def to_device_mesh(mesh: Mesh) -> DeviceMesh:
