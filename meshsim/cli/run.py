@@ -54,6 +54,12 @@ def _report(error: BaseException) -> int:
 @options.plot_option("the predicted timeline")
 @click.option("--seed", type=click.IntRange(0), help="Run the ranks in another legal order.")
 @click.option("--timeout", metavar="TIME", help="Stop after this long, and show the running rank.")
+@click.option(
+    "--private", metavar="PACKAGE", multiple=True, help="Give each rank its own copy of this too."
+)
+@click.option(
+    "--shared", metavar="PACKAGE", multiple=True, help="Import this, of your own, once for all."
+)
 @click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(
@@ -64,6 +70,8 @@ def run(
     plot: Path | None,
     seed: int | None,
     timeout: str | None,
+    private: tuple[str, ...],
+    shared: tuple[str, ...],
     script: Path,
     arguments: tuple[str, ...],
     **machine: Any,
@@ -76,7 +84,9 @@ def run(
 
     with trace() as traced:
         try:
-            run_script(script, arguments, mesh, seed=seed, timeout=limit)
+            run_script(
+                script, arguments, mesh, seed=seed, timeout=limit, private=private, shared=shared
+            )
         except (Exception, SystemExit) as error:
             return _report(error)
     click.echo(f"\n{traced}")

@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -27,14 +28,13 @@ class Site(NamedTuple):
         return f"{self}: {text[:120]}" if text else str(self)
 
 
-def module_being_imported() -> str | None:
-    """The module, if any, whose import this thread is in the middle of."""
+def modules_being_imported() -> Iterator[str]:
+    """Those whose import this thread is in the middle of, the innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_back:
         if frame.f_code.co_name == "<module>" and "importlib" in frame.f_back.f_code.co_filename:
-            return str(frame.f_globals["__name__"])
+            yield str(frame.f_globals["__name__"])
         frame = frame.f_back
-    return None
 
 
 def call_site(libraries: tuple[str, ...]) -> Site:

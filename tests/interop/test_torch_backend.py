@@ -23,7 +23,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from meshsim.interop import torch as bridge
-from meshsim.interop.torch import internals, spawn
+from meshsim.interop.torch import spawn
+from meshsim.interop.torch.internals.distributed import StridedShard
 from meshsim.interop.torch.tensors import array_of
 
 
@@ -182,8 +183,16 @@ def test_ranks_have_their_own_globals_and_the_callers_are_restored():
 
 def test_a_torch_without_the_private_names(monkeypatch):
     monkeypatch.delattr(dist.distributed_c10d, "_world")
-    with pytest.raises(ms.MeshsimError, match=r"c10d\._world.*torch==2\.13\.0"):
+    with pytest.raises(ms.MeshsimError, match=r"c10d\._world.*2\.13 or 2\.14"):
         spawn(print, 2)
+
+
+def test_an_untested_torch_gets_a_warning(monkeypatch, recwarn):
+    spawn(lambda rank, size: None, 2)
+    assert not [each for each in recwarn if "untested" in str(each.message)]
+    monkeypatch.setattr(torch, "__version__", "2.130.1+cpu")
+    with pytest.warns(UserWarning, match=r"torch 2\.130\.1\+cpu is untested.*2\.13 and 2\.14"):
+        assert spawn(lambda rank, size: rank, 2) == [0, 1]
 
 
 def test_the_core_does_not_import_torch():
@@ -262,7 +271,7 @@ class TestConversions:
         ("placements", "message"),
         [
             ([Partial("max"), Replicate()], "plain sums"),
-            ([internals.StridedShard(0, split_factor=2), Replicate()], "no block"),
+            ([StridedShard(0, split_factor=2), Replicate()], "no block"),
             ([Shard(-1), Replicate()], "without `ndim`"),
             ([Shard(0)], "2 axes"),
         ],

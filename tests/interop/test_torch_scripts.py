@@ -2,37 +2,18 @@
 
 import json
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 from oracles import oracle
 
 import meshsim as ms
-from meshsim.cli import main
 
 SOCKETS = Path("/proc/self/fd")
-PRELUDE = """\
-import os, sys, torch
-import torch.distributed as dist
-rank = int(os.environ["RANK"])
-"""
 
 
 def open_sockets():
     return sum("socket:" in str(link.resolve()) for link in list(SOCKETS.iterdir()))
-
-
-@pytest.fixture
-def run(torch, tmp_path, capsys, monkeypatch):
-    def run_script(source, *options, arguments=()):
-        monkeypatch.chdir(tmp_path)
-        (tmp_path / "job.py").write_text(PRELUDE + textwrap.dedent(source), "utf-8-sig")
-        with pytest.raises(SystemExit) as stop:
-            main(["run", *(options or ("--ranks", "2")), "job.py", *arguments])
-        return stop.value.code, *capsys.readouterr()
-
-    return run_script
 
 
 @pytest.mark.parametrize(
@@ -88,11 +69,9 @@ def test_a_torchrun_script(run, tmp_path, init):
         ("dist.init_process_group(); rank or dist.barrier()", 1, "at job.py:4: dist.init_pro"),
         ("torch.cuda.set_device(rank)", 1, "asks for CUDA"),
         ("dist.init_process_group(device_id=torch.device('cuda', 0))", 1, "asks for CUDA"),
-        ("dist.init_process_group(); import shared_module", 1, "while importing"),
     ],
 )
 def test_a_failing_rank_sets_the_exit_status(run, tmp_path, source, status, message):
-    (tmp_path / "shared_module.py").write_text(PRELUDE + "dist.barrier()")
     found, _, err = run(source)
     assert found == status
     assert message in err
@@ -132,7 +111,8 @@ def test_what_a_module_imports_in_one_run_works_after_it(run, tmp_path, torch):
         "def store() -> TCPStore | None: return TCPStore('127.0.0.1', 1, 2, False)\n"
     )
     for _ in range(2):
-        out = run("import keeps_names; print(keeps_names.store().add('visits', 1))")[1]
+        source = "import keeps_names; print(keeps_names.store().add('visits', 1))"
+        out = run(source, "--ranks", "2", "--shared", "keeps_names")[1]
         assert "[rank 0] 1\n[rank 1] 2\n" in out
     kept = sys.modules.pop("keeps_names")
     assert kept.set_device(-1) is None  # torch's own, which ignores a negative device

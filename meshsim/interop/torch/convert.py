@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from meshsim.errors import ShardingError, TopologyError, whole_number
-from meshsim.interop.torch.internals import StridedShard
+from meshsim.interop.torch.internals.distributed import StridedShard
 from meshsim.runtime.ranks import CURRENT
 from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
 from meshsim.sharding.named_sharding import axes_by_dimension

@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 
 from meshsim.errors import MeshsimError, ShardingError
-from meshsim.interop.torch import internals
+from meshsim.interop.torch.internals import distributed as internals
+from meshsim.interop.torch.internals import versions
+from meshsim.interop.torch.modules import OwnModules
 from meshsim.interop.torch.patching import replaced
 from meshsim.interop.torch.process_group import BACKEND, ProcessGroup
 from meshsim.interop.torch.process_state import Slot, fresh_state, restored, torchrun_variables
@@ -43,8 +45,9 @@ _initialise, _TCPStore = dist.init_process_group, vars(dist)["TCPStore"]
 class _Process:
     """The torch side of one rank."""
 
-    def __init__(self, comm: Communicator, stores: dict[int, Store]) -> None:
+    def __init__(self, comm: Communicator, stores: dict[int, Store], modules: OwnModules) -> None:
         self.comm, self.stores, self.identity = comm, stores, internals.new_identity()
+        self.modules = modules
         self.unclaimed: dict[Work, None] = {}
         self.initialised_for_it = False
         self._groups_made = Counter[tuple[str, tuple[int, ...]]]()
@@ -55,7 +58,9 @@ class _Process:
             self._groups_made[key := (name, tuple(ranks))] += 1
             title = f"#{name}" if description == "undefined" else description.removeprefix("mesh_")
             group = group.subset(ranks, title, (key, self._groups_made[key]))
-        return ProcessGroup(Communicator(self.comm._rank, group), self.unclaimed, name)
+        return ProcessGroup(
+            Communicator(self.comm._rank, group), self.unclaimed, self.modules, name
+        )
 
     def finish(self) -> None:
         """See torch's own dropped requests through."""
@@ -135,18 +140,23 @@ def spmd_with_torch(
     *,
     initialise: bool = True,
     more_state: Callable[[], Iterable[Slot]] = tuple,
+    private: Iterable[str] = (),
+    shared: Iterable[str] = (),
+    home: dict[str, Any] | None = None,
     **options: Any,
 ) -> list[Result]:
     """`spmd`, where each rank has the state of a process that torchrun started."""
-    internals.require_known_torch()
+    versions.require_known_torch()
+    versions.warn_if_untested()
     mesh = mesh_of(mesh_or_size)
     specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
     libraries = [path + os.sep for spec in specs for path in spec.submodule_search_locations or ()]
 
     stores: dict[int, Store] = defaultdict(Store)  # by port
+    modules = OwnModules(private, shared)
 
     def live(comm: Communicator) -> Result:
-        rank, process = comm._rank, _Process(comm, stores)
+        rank, process = comm._rank, _Process(comm, stores, modules)
         rank.libraries += (*libraries, contextlib.__file__)
         rank.private = states[rank.number]
         rank.private.put_in()
@@ -167,9 +177,11 @@ def spmd_with_torch(
     try:
         states = [fresh_state(*each) for each in enumerate(torchrun_variables(mesh))]
         for state in states:
-            state.slots += more_state()
+            state.slots += [*modules.slots(), *more_state()]
         with restored(states), _installed():
-            return spmd(live, mesh, **options)
+            results = spmd(live, mesh, **options)
+        modules.keep(home or {}, states)
+        return results
     finally:
         _one_at_a_time.release()
 
@@ -189,8 +201,9 @@ def spawn(
     Ranks count in mesh order. The options are those of `spmd`: `seed`, `timeout` and `faults`.
     """
     require_plain_function(fn)
-    if unknown := options.keys() - {"seed", "timeout", "faults"}:
+    if unknown := options.keys() - {"seed", "timeout", "faults", "private", "shared"}:
         raise TypeError(f"spawn() got an unexpected keyword argument {min(unknown)!r}")
+    options["home"] = getattr(fn, "__globals__", None)
     return spmd_with_torch(lambda c: fn(c.rank, c.world_size, *args), mesh_or_size, **options)
 
 

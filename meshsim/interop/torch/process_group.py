@@ -8,12 +8,12 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from meshsim.errors import MeshsimError, ShardingError
-from meshsim.interop.torch import internals
+from meshsim.errors import ShardingError
+from meshsim.interop.torch.internals import distributed as internals
+from meshsim.interop.torch.modules import OwnModules
 from meshsim.interop.torch.work import Work
 from meshsim.runtime.communicator import Communicator
 from meshsim.runtime.terms import Array
-from meshsim.support.sites import module_being_imported
 
 __tracebackhide__ = True
 
@@ -55,17 +55,15 @@ def _only(tensors: Sequence[Any]) -> Any:
 class Backend:
     """Method names and arguments are torch's. ProcessGroup adds the base class that it needs."""
 
-    def __init__(self, comm: Communicator, unclaimed: dict[Work, None]) -> None:
-        self.comm, self._unclaimed = comm, unclaimed
+    def __init__(
+        self, comm: Communicator, unclaimed: dict[Work, None], modules: OwnModules
+    ) -> None:
+        self.comm, self._unclaimed, self._modules = comm, unclaimed, modules
 
     def _run(self, work: Work, opts: Any, calls: Iterable[Callable[..., Any]]) -> Work:
         """A call that torch will wait for at once blocks here, and so needs no snapshot."""
-        if self.comm.world_size > 1 and (module := module_being_imported()):
-            # The other ranks would wait for that import in C, where no deadlock can be seen.
-            raise MeshsimError(
-                f"this communicates while importing {module!r}, but ranks share imported modules, "
-                "so only one of them runs that code. Move it into a function."
-            )
+        if self.comm.world_size > 1:
+            self._modules.require_no_shared_import()
         if opts is not None and not opts.asyncOp:
             for call in calls:
                 call()
@@ -211,10 +209,12 @@ class Backend:
         return np.split(flat, np.cumsum(splits[:-1], dtype=int) * (flat.size // max(rows, 1)))
 
 
-class ProcessGroup(Backend, dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(self, comm: Communicator, unclaimed: dict[Work, None], name: str) -> None:
+class ProcessGroup(Backend, internals.WholeGroup, dist.ProcessGroup):  # type: ignore[misc]
+    def __init__(
+        self, comm: Communicator, unclaimed: dict[Work, None], modules: OwnModules, name: str
+    ) -> None:
         dist.ProcessGroup.__init__(self, comm.rank, comm.world_size)  # type: ignore[call-arg]
-        Backend.__init__(self, comm, unclaimed)
+        Backend.__init__(self, comm, unclaimed, modules)
         self._name, self._description = name, "undefined"
 
     def getBackendName(self) -> str:

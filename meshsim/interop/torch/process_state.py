@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshsim.interop.torch import internals
+from meshsim.interop.torch.internals import distributed as internals
 from meshsim.sharding import Mesh
 from meshsim.topology.network import codes_of
 
@@ -30,6 +30,18 @@ class Slot:
 
 def attribute(owner: object, name: str, value: Any) -> Slot:
     return Slot(partial(getattr, owner, name), partial(setattr, owner, name), value)
+
+
+def contents(table: dict[Any, Any]) -> Slot:
+    """A dict that stays one object, since others keep it. Each rank starts with what it has now."""
+
+    def write(entries: dict[Any, Any]) -> None:
+        table.update(entries)
+        if len(table) > len(entries):
+            for key in table.keys() - entries.keys():
+                del table[key]
+
+    return Slot(table.copy, write, table.copy())
 
 
 class ProcessState:
@@ -65,6 +77,7 @@ def fresh_state(rank: int, variables: Mapping[str, str]) -> ProcessState:
             ),
             Slot(torch.get_default_dtype, torch.set_default_dtype, torch.get_default_dtype()),
             *(attribute(*each) for each in internals.module_state()),
+            contents(internals.operator_handlers()),
             *map(_accelerate_state, ("PartialState", "AcceleratorState", "GradientState")),
         ]
     )

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from meshsim.interop.torch import internals
+from meshsim.interop.torch.internals import distributed as internals
 from meshsim.interop.torch.tensors import array_of
 from meshsim.runtime import diagnosis
 from meshsim.runtime.requests import Request

@@ -1,8 +1,6 @@
-"""Every use of torch's private names. They are those of torch 2.13."""
+"""The private names of torch.distributed."""
 
 import contextlib
-import functools
-import importlib
 import itertools
 import os
 import sys
@@ -15,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from meshsim.errors import MeshsimError
 from meshsim.interop.torch.patching import replaced
 from meshsim.support.sites import PACKAGE
 
@@ -27,39 +24,6 @@ _MODULE_STATE: dict[str, Callable[[], Any]] = {
     "_backend": lambda: "undefined",
     "_default_pg_init_method": lambda: None,
 }
-_NEEDED = (
-    *(f"distributed.distributed_c10d.{name}" for name in _MODULE_STATE),
-    "distributed.distributed_c10d._new_process_group_helper",
-    "distributed.distributed_c10d._update_default_pg",
-    "distributed.ProcessGroup.all_gather_single",
-    "distributed.device_mesh.DeviceMesh._hash_key",
-    "distributed.tensor.placement_types._StridedShard",
-    "distributed.tensor.placement_types.shard_dim_alltoall",
-    "distributed._functional_collectives.AsyncCollectiveTensor",
-    "_C._distributed_c10d._set_thread_isolation_mode",
-    "_C._distributed_c10d._unregister_all_process_groups",
-    "_C._current_graph_task_id",
-    "autograd.Variable._execution_engine",
-    "cuda._lazy_init",
-)
-
-
-def require_known_torch() -> None:
-    if dist.is_available():
-        importlib.import_module("torch.distributed.tensor")
-        # The compiler indexes torch's functions when it loads, and must find the real ones.
-        importlib.import_module("torch._dynamo")
-    for path in _NEEDED:
-        try:
-            functools.reduce(getattr, path.split("."), torch)
-        except AttributeError:
-            raise MeshsimError(
-                f"meshsim needs torch.{path}, which torch {torch.__version__} does not have. "
-                "Install the version that it is tested with: pip install torch==2.13.0."
-            ) from None
-
-
-require_known_torch()
 
 private: Any = torch  # what follows is not in torch's type stubs, or not as it is used here
 c10d: Any = private.distributed.distributed_c10d
@@ -72,8 +36,29 @@ _ranks_ever = itertools.count(1)
 
 
 def module_state() -> list[tuple[Any, str, Any]]:
-    """Where torch.distributed keeps its groups, each with its value in a new process."""
+    """What torch.distributed keeps for a whole process, each with its value in a new one."""
     return [(c10d, name, new()) for name, new in _MODULE_STATE.items()]
+
+
+def operator_handlers() -> dict[Any, Any]:
+    """DTensor's table of special operators, which `loss_parallel` adds to for a while."""
+    handlers: dict[Any, Any] = private.distributed.tensor.DTensor._op_dispatcher._custom_op_handlers
+    return handlers
+
+
+class WholeGroup:
+    """What torch asks of a process group that is its own backend, on every type of device."""
+
+    supports_coalescing = supports_splitting = False
+
+    def _get_backend(self, device: torch.device) -> "WholeGroup":
+        return self
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        """Calls that are to go together are made one by one."""
+
+    def _end_coalescing(self, device: torch.device) -> None:
+        """Their own requests are the ones to wait for."""
 
 
 def new_identity() -> int:
