@@ -13,9 +13,11 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 _MARKER = (
-    "spmd(size or mesh, or axis sizes such as dp=2; topology=, seed=, timeout=, faults=, torch=): "
+    "spmd(size or mesh, or axis sizes such as dp=2; topology=, seed=, timeout=, faults=, torch=, "
+    "device=, shapes_only=, private=, shared=): "
     "run the test on every rank of a meshsim mesh, each with its own `comm`"
 )
+_TORCH_OPTIONS = ("device", "shapes_only", "private", "shared")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -97,7 +99,10 @@ def _launch(marker: pytest.Mark) -> tuple[Any, dict[str, Any], bool]:
     """The mesh, the options of `spmd`, and whether to initialise torch.distributed."""
     axes = dict(marker.kwargs)
     options = {name: axes.pop(name) for name in list(axes) if name in ("seed", "timeout", "faults")}
-    with_torch, topology = axes.pop("torch", False), axes.pop("topology", None)
+    # An axis may have one of these names too, but its size is a number.
+    of_torch = [n for n in _TORCH_OPTIONS if n in axes and type(axes[n]) is not int]
+    options |= {name: axes.pop(name) for name in of_torch}
+    with_torch, topology = axes.pop("torch", False) or bool(of_torch), axes.pop("topology", None)
     if len(marker.args) + bool(axes) != 1:
         pytest.fail("write @pytest.mark.spmd(4), spmd(dp=2, tp=3) or spmd(mesh).", False)
     if axes or topology is not None:

@@ -36,7 +36,9 @@ def _report(error: BaseException) -> int:
         reason = f"status {status}" if status == error.code else str(error.code)
         click.echo(f"meshsim: the script exited: {reason}. {' '.join(error.__notes__)}", err=True)
         return status
-    if isinstance(error, MismatchError | DeadlockError):
+    from meshsim.interop.torch.cuda.unavailable import NeedsGpu
+
+    if isinstance(error, MismatchError | DeadlockError | NeedsGpu):
         click.echo(f"meshsim: {type(error).__name__}: {error}", err=True)
         return FAILED
     shown = traceback.TracebackException.from_exception(error)
@@ -55,6 +57,15 @@ def _report(error: BaseException) -> int:
 @click.option("--seed", type=click.IntRange(0), help="Run the ranks in another legal order.")
 @click.option("--timeout", metavar="TIME", help="Stop after this long, and show the running rank.")
 @click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda"]),
+    help="With cuda, each rank has a virtual GPU, and every operator is timed. Default: cpu.",
+)
+@click.option(
+    "--shapes-only", is_flag=True, help="As --device cuda with no data: any size, and no values."
+)
+@click.option("--steps", type=click.IntRange(1), help="Stop after so many optimizer steps.")
+@click.option(
     "--private", metavar="PACKAGE", multiple=True, help="Give each rank its own copy of this too."
 )
 @click.option(
@@ -70,28 +81,43 @@ def run(
     plot: Path | None,
     seed: int | None,
     timeout: str | None,
+    device: str | None,
+    shapes_only: bool,
+    steps: int | None,
     private: tuple[str, ...],
     shared: tuple[str, ...],
     script: Path,
     arguments: tuple[str, ...],
     **machine: Any,
 ) -> int:
-    """Run a SCRIPT written for torchrun on virtual devices, and price its communication."""
+    """Run a SCRIPT written for torchrun on virtual devices, and predict its time."""
     mesh, limit = _mesh(ranks, **machine), timeout and parse_time(timeout)
+    if shapes_only and device == "cpu":
+        raise click.UsageError("--shapes-only runs on virtual GPUs, so not with --device cpu.")
     if not importlib.util.find_spec("torch"):
         raise click.UsageError("this command needs PyTorch: pip install torch==2.13.0.")
+    from meshsim.interop.torch.notes import Notes
     from meshsim.interop.torch.scripts import run_script
 
-    with trace() as traced:
+    notes, has_gpu = Notes(), shapes_only or device == "cuda"
+    how = {"device": device, "shapes_only": shapes_only, "private": private, "shared": shared}
+    with trace(sustained=has_gpu) as traced:
         try:
             run_script(
-                script, arguments, mesh, seed=seed, timeout=limit, private=private, shared=shared
+                script, arguments, mesh, seed=seed, timeout=limit, steps=steps, notes=notes, **how
             )
         except (Exception, SystemExit) as error:
-            return _report(error)
+            status = _report(error)
+            click.echo("".join(f"{line}\n" for line in notes.lines()), err=True, nl=False)
+            return status
     click.echo(f"\n{traced}")
-    if not any(span.kind == "compute" for span in traced.spans):
+    if has_gpu and not mesh.topology.device_type(mesh.ranks[0]).flops:
+        click.echo("These devices list no speed, so kernels take no time. Name some --hardware.")
+    elif not has_gpu and not any(span.kind == "compute" for span in traced.spans):
         click.echo("The script declares no compute, so these times are of communication alone.")
+    if (has_gpu or steps) and not notes.steps:
+        click.echo("No torch.optim optimizer stepped, so the run is not cut into steps.")
+    click.echo("".join(f"{line}\n" for line in notes.lines()), nl=False)
     options.save_outputs(traced, save=save, trace_path=trace_path, report=report)
     options.save_plot(plot, "timeline", traced)
     return 0

@@ -100,6 +100,8 @@ def _evidence(op: Kernel, device: DeviceType) -> str:
     fitted = f"fitted to {counted(sum(fit.kernels.values()), 'kernel')} of {device.name}"
     if kind_of(op) not in fit.kernels:
         return f"{fitted}, none of this kind: not validated"
+    if isinstance(op, Attention) and op.portable:
+        return f"{fitted}; portable attention is not validated"
     if isinstance(op, Attention) and op.backward:
         return f"{fitted}; the backward pass is not validated"
     return fitted

@@ -84,6 +84,7 @@ class Attention:
     causal: whether a query sees only the keys up to its own position.
     window: the most keys that a query sees. None is no limit.
     backward: the backward pass alone, in place of the forward pass.
+    portable: a kernel that is not tuned to the chip, such as the FlashAttention-2 in PyTorch.
 
     >>> Attention(1, 1, 4, 64, causal=True).flops == (1 + 2 + 3 + 4) * 4 * 64
     True
@@ -99,6 +100,7 @@ class Attention:
     window: int | None
     dtype: str
     backward: bool
+    portable: bool = False
 
     def __init__(
         self,
@@ -112,6 +114,7 @@ class Attention:
         window: int | None = None,
         dtype: DTypeLike = "bfloat16",
         backward: bool = False,
+        portable: bool = False,
     ) -> None:
         self.__dict__.update(
             batch=_size(batch, "Attention's batch"),
@@ -124,6 +127,7 @@ class Attention:
             window=None if window is None else _size(window, "Attention's window"),
             dtype=dtype_name(dtype),
             backward=_flag(backward, "Attention's backward"),
+            portable=_flag(portable, "Attention's portable"),
         )
         if self.heads and (not self.kv_heads or self.heads % self.kv_heads):
             raise WorkloadError(

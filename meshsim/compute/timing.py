@@ -7,7 +7,7 @@ It uses plain operators only, so that `calibrate` can pass it arrays of work in 
 
 from typing import TypeAlias
 
-from meshsim.compute.kernels import Kernel
+from meshsim.compute.kernels import Attention, Kernel
 from meshsim.compute.work import (
     AttentionWork,
     MatmulWork,
@@ -22,6 +22,10 @@ from meshsim.topology.kernel_fit import Constants
 # The seconds of launch, preparation, arithmetic and memory. Preparation is memory traffic that
 # must end before the arithmetic starts. It is a plain tuple, since planners make very many.
 Terms: TypeAlias = tuple[float, float, float, float]
+
+# Since Hopper, which also brought float8, tensor cores reach their peak only by asynchronous
+# instructions. FlashAttention-2 has none, and gets this share of an H100's (Shah et al., 2024).
+_PORTABLE_EFFICIENCY = 0.35
 
 
 def overlapped(first: float, second: float) -> float:
@@ -71,6 +75,8 @@ def terms_of(op: Kernel, device: DeviceType, sustained: bool) -> Terms:
     if device._fit is None:
         return 0.0, 0.0, arithmetic_seconds(op, device), memory_seconds(op.nbytes, device)
     c = device._fit.constants
+    if isinstance(op, Attention) and op.portable and "float8_e4m3fn" in device.flops:
+        c = c._replace(attention_efficiency=min(c.attention_efficiency, _PORTABLE_EFFICIENCY))
     launch, preparation, arithmetic, memory = fitted_terms(work_of(op, device), c)
     return launch, preparation, arithmetic / c.sustained if sustained else arithmetic, memory
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from meshsim.errors import ShardingError
+from meshsim.runtime.blanks import PLACEHOLDER, is_blank
 from meshsim.runtime.terms import Array, Out
 from meshsim.support.memory import as_native
 
@@ -48,6 +49,8 @@ def array_of(x: object, call: str) -> Array:
         raise ShardingError(
             f"{call} takes an array here, not {x if x is None else 'LocalBuffers'}."
         )
+    if isinstance(x, np.ndarray) and is_blank(x):
+        return x
     return as_native(x, ShardingError)  # type: ignore[arg-type]
 
 
@@ -111,7 +114,8 @@ def fill(out: Out, result: Array | list[Array]) -> None:
         targets = leaves(out)
         sources = result if isinstance(result, list) else [result] * len(targets)
         for target, source in zip(targets, sources, strict=True):
-            target[...] = source
+            if not is_blank(target):
+                target[...] = PLACEHOLDER if is_blank(source) else source
 
 
 def leaves(data: Any) -> list[Array]:
@@ -122,7 +126,7 @@ def leaves(data: Any) -> list[Array]:
 
 
 def copy_of(data: Any) -> Any:
-    """Of an array, or of nested lists of them."""
+    """Of an array, or of nested lists of them. A blank has nothing to copy."""
     if isinstance(data, list):
         return [copy_of(each) for each in data]
-    return data.copy() if isinstance(data, np.ndarray) else data
+    return data.copy() if isinstance(data, np.ndarray) and not is_blank(data) else data

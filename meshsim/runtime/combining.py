@@ -23,7 +23,7 @@ Combined: TypeAlias = tuple[list[Any], Any]
 _STACK_BELOW = 4096
 
 
-def _reduced(arrays: list[Array], op: str) -> Array:
+def reduced(arrays: list[Array], op: str) -> Array:
     """One pass in order, by the kernel that the whole-mesh collectives use."""
     first = arrays[0]
     if not first.size:
@@ -44,7 +44,7 @@ def _by_schedule(calls: list[Call], buffers: list[list[Array]]) -> list[Array]:
     """Each rank's row after the named algorithm, which rounds at each hop."""
     terms, group = calls[0].terms, calls[0].group
     schedule = group.placement.schedule(goal_of(terms, group), terms.algorithm or "")
-    rows = [own[0] if len(own) == 1 else _reduced(own, _op(calls)) for own in buffers]
+    rows = [own[0] if len(own) == 1 else reduced(own, _op(calls)) for own in buffers]
     return schedule.run(rows, _op(calls))
 
 
@@ -55,7 +55,7 @@ def _op(calls: list[Call]) -> str:
 def _reduce_whole(calls: list[Call]) -> list[Array]:
     if calls[0].terms.algorithm != "auto":
         return _by_schedule(calls, [call.data for call in calls])
-    return [_reduced([x for call in calls for x in call.data], _op(calls))] * len(calls)
+    return [reduced([x for call in calls for x in call.data], _op(calls))] * len(calls)
 
 
 def _at_root(calls: list[Call], result: Any) -> list[Any]:
@@ -81,7 +81,7 @@ def reduce_scatter(calls: list[Call]) -> Combined:
     model: list[Array] = calls[0].data[0]
     if calls[0].terms.algorithm == "auto":
         by_owner = zip(*(pieces for call in calls for pieces in call.data), strict=True)
-        results = [_reduced(list(pieces), _op(calls)) for pieces in by_owner]
+        results = [reduced(list(pieces), _op(calls)) for pieces in by_owner]
     else:
         rows = _by_schedule(calls, [[_padded(each) for each in call.data] for call in calls])
         results = [rows[i][i, : x.size].reshape(x.shape).copy() for i, x in enumerate(model)]

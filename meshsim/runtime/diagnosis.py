@@ -124,7 +124,7 @@ def _action(call: Call) -> str:
 def _awaited(call: Call, absent: dict[tuple[int, int], tuple[int, ...]]) -> tuple[int, ...]:
     """The ranks that a call waits for; none if any will do."""
     group = call.group
-    if call.number is None:
+    if call.number not in group.meetings:
         return () if call.peer is None else (group.members[call.peer],)
     if (key := (id(group), call.number)) not in absent:
         present = group.meetings[call.number]

@@ -94,7 +94,7 @@ class Endpoint:
         else:
             work = Work(Compute((), flops), parse_time(seconds) * factor)
         self._rank.note("compute", work)
-        record(self.mesh, Step(*work, devices, "compute"))
+        record(self.mesh, Step(work.action, work.amount, devices, work.name))
 
     def send(
         self,

@@ -3,16 +3,17 @@
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from meshsim.errors import DeadlockError, MismatchError, ShardingError, whole_number
 from meshsim.runtime import diagnosis
+from meshsim.runtime.casts import Cast
 from meshsim.runtime.communicator import Communicator
 from meshsim.runtime.faults import Kill, Slow
 from meshsim.runtime.groups import Group
-from meshsim.runtime.logs import steps_of
+from meshsim.runtime.logs import Log, steps_of
 from meshsim.runtime.ranks import CURRENT, Rank
 from meshsim.runtime.scheduler import Scheduler
 from meshsim.sharding import Mesh
@@ -45,6 +46,26 @@ def spmd(
     `timeout` limits the real seconds of the run, and reports the rank that was running.
     """
     require_plain_function(program)
+    return launch(lambda comm: program(comm, *args), mesh_or_size, seed, timeout, faults).results
+
+
+class Outcome(NamedTuple):
+    """`doubted` are ranks that were not run, although those that stand for them differed."""
+
+    results: list[Any]
+    ran: Sequence[int]
+    doubted: Sequence[int] = ()
+
+
+def launch(
+    program: Callable[[Communicator], object],
+    mesh_or_size: Mesh | int,
+    seed: int | None = None,
+    timeout: Quantity | None = None,
+    faults: Iterable[Kill | Slow] = (),
+    one_of_each_kind: bool = False,
+) -> Outcome:
+    """With `one_of_each_kind`, a rank that is not run has the result of one that stands for it."""
     mesh = mesh_of(mesh_or_size)
     seed = None if seed is None else whole_number(seed, "the seed", ShardingError, 0)
     if (limit := None if timeout is None else parse_time(timeout)) == 0:
@@ -54,25 +75,31 @@ def spmd(
     world = Group(mesh, range(mesh.size), axes=mesh.axis_names)
     ranks = [Rank(number, world, scheduler, (PACKAGE,)) for number in range(mesh.size)]
     _inject(faults, ranks)
-    for rank in ranks if ACTIVE.get() else ():
+    if one_of_each_kind and faults:
+        raise ShardingError("a fault strikes one rank, so it needs a run of all, with values.")
+    cast = Cast(ranks) if one_of_each_kind else None
+    for rank in ranks if ACTIVE.get() or cast else ():
         rank.log = []
 
-    def live(rank: Rank) -> Result | None:
+    def live(rank: Rank) -> object:
         CURRENT.set(rank)
         ACTIVE.set(())  # the caller's traces get the whole run, once it has ended
         try:
-            return program(Communicator._of(rank, world), *args)
+            return program(Communicator._of(rank, world))
         except BaseException:
             if rank.killed_at:  # a library may have turned Killed into an error of its own
                 return None
             raise
 
-    scheduler.run(ranks, live, limit)
+    scheduler.run(ranks[:1] if cast else ranks, live, limit)
     if error := scheduler.failure or diagnosis.left_over(ranks):
         raise _annotated(error, scheduler, seed, ranks)
+    logs = cast.logs() if cast else {r.number: Log([r.number], r.log or ()) for r in ranks}
     if ACTIVE.get():
-        record(mesh, *steps_of(mesh, ranks))
-    return [rank.result for rank in ranks]
+        record(mesh, *steps_of(mesh, list(logs.values()), joins_messages=bool(ranks[0].streams)))
+    played_by = {number: ranks[player] for player, log in logs.items() for number in log.ranks}
+    results = [played_by[number].result for number in range(mesh.size)]
+    return Outcome(results, sorted(logs), cast.doubted if cast else ())
 
 
 def require_plain_function(program: object) -> None:

@@ -1,21 +1,31 @@
 """A workload from a run that has ended, out of each rank's log of what it did and waited for.
 
-A rank's own line of work is one stream, on which marks say where it posted and where it waited. A
-transfer is after all its ranks' posts, and after the collective before it in its group.
+Marks on a rank's streams say where it posted and where it waited. A transfer is after all its
+ranks' posts, and after the collective before it in its group.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from meshsim.runtime.groups import Group
-from meshsim.runtime.ranks import Rank, Work
+from meshsim.runtime.ranks import Entry, Work
 from meshsim.runtime.traffic import Traffic
 from meshsim.sharding import Mesh
+from meshsim.topology.network import Ints
 from meshsim.workloads.actions import DELAY
 from meshsim.workloads.recording import Step
+
+
+class Log(NamedTuple):
+    """What each of some ranks did. It may leave out the lines before place number `start`."""
+
+    ranks: Sequence[int]
+    entries: Sequence[Entry]
+    start: int = 0
 
 
 @dataclass(eq=False)
@@ -25,59 +35,87 @@ class _Transfer:
     number: int
     after: list[int]
     groups: list[Traffic] = field(default_factory=list)
-    members: set[int] = field(default_factory=set)
+    members: int = 0  # a bit for each rank
 
 
 class _Transfers:
-    def __init__(self) -> None:
+    def __init__(self, joins_messages: bool) -> None:
         self.all: list[_Transfer] = []
+        self._joins_messages = joins_messages
         self._of: dict[Traffic, _Transfer] = {}
         self._alike: dict[Hashable, list[_Transfer]] = defaultdict(list)
-        self._latest: dict[Group, list[int]] = {}
+        self._latest: dict[object, list[int]] = {}
+        self._outlines: dict[Hashable, tuple[tuple[int, ...], int]] = {}
 
-    def of(self, traffic: Traffic) -> _Transfer:
+    def of(self, traffic: Traffic, place: int) -> _Transfer:
         if traffic not in self._of:
-            members = traffic.members
+            shape, members = self._outline(traffic)
             before = [] if traffic.ends else self._latest.get(traffic.group, [])
-            shape = tuple(member - members[0] for member in members)
-            peers = [] if traffic.ends else self._alike[traffic.what, shape, *before]
-            found = next((each for each in peers if each.members.isdisjoint(members)), None)
+            peers = []
+            if self._joins_messages or not traffic.ends:
+                peers = self._alike[traffic.what, shape, traffic.ends and place, *before]
+            found = next((each for each in peers if not each.members & members), None)
             if not found:
                 peers.append(found := _Transfer(len(self.all), list(before)))
                 self.all.append(found)
             found.groups.append(traffic)
-            found.members.update(members)
+            found.members |= members
             self._of[traffic] = found
             if not traffic.ends:
                 self._latest[traffic.group] = [found.number]
         return self._of[traffic]
 
+    def _outline(self, traffic: Traffic) -> tuple[tuple[int, ...], int]:
+        """How a group's members lie to each other, and a bit for each rank that takes part."""
+        if (key := (traffic.group, traffic.ends)) not in self._outlines:
+            rows = traffic.rows
+            bits = sum(1 << rank for rank in rows.ravel().tolist())
+            self._outlines[key] = tuple((rows[0] - rows[0, 0]).tolist()), bits
+        return self._outlines[key]
 
-def steps_of(mesh: Mesh, ranks: Sequence[Rank]) -> list[Step]:
-    """Ranks that do the same at the same place in their logs share a step."""
-    transfers = _Transfers()
-    lines: dict[int, dict[tuple[str, Work | _Transfer, str], list[int]]] = {}
-    for rank in ranks:
-        for place, (verb, subject) in enumerate(rank.log or ()):
+
+def steps_of(mesh: Mesh, logs: Sequence[Log], joins_messages: bool = False) -> list[Step]:
+    """Ranks that do the same at the same place in their logs share a step.
+
+    With `joins_messages`, so do messages that lie side by side, as those of pipelines do.
+    """
+    transfers = _Transfers(joins_messages)
+    lines: dict[int, dict[tuple[str, Work | _Transfer, str, str, tuple[int, ...]], list[int]]] = {}
+    for number, (_, entries, start) in enumerate(logs):
+        for place, (verb, subject, stream, after) in enumerate(entries, start):
             line = lines.setdefault(place, defaultdict(list))
             if isinstance(subject, Work):
-                line[verb, subject, "compute"].append(rank.number)
+                line[verb, subject, subject.name, stream, after].append(number)
             elif subject.traffic and not subject.traffic.is_free:
                 name = subject.terms.operation if verb == "wait" else ""
-                line[verb, transfers.of(subject.traffic), name].append(rank.number)
+                line[verb, transfers.of(subject.traffic, place), name, stream, after].append(number)
+            elif after or stream != Entry._field_defaults["stream"]:  # others may be after it
+                line[verb, Work(DELAY, 0.0, ""), "", stream, after].append(number)
+
+    @functools.cache
+    def devices(*numbers: int) -> Ints:
+        return mesh.ranks.take(np.sort(np.concatenate([logs[number].ranks for number in numbers])))
+
     steps: list[Step] = []
-    for line in lines.values():
-        for (does, what, name), numbers in line.items():
+    step_at: list[dict[int, int]] = [{} for _ in logs]
+    for place, line in lines.items():
+        for (does, what, name, stream, places), numbers in line.items():
+            own = len(transfers.all) + len(steps)
+            found = (step_at[n][p] for p in places for n in numbers if p in step_at[n])
+            earlier = sorted(set(found)) if places else []
+            for number in numbers:
+                step_at[number][place] = own
             if isinstance(what, Work):
-                steps.append(Step(*what, mesh.ranks[numbers], name))
+                steps.append(Step(*what[:2], devices(*numbers), name, stream, earlier))
                 continue
             if does == "post":
-                what.after.append(len(transfers.all) + len(steps))
-            after = [what.number] * (does == "wait")
-            steps.append(Step(DELAY, 0.0, mesh.ranks[numbers], name, after=after))
+                what.after.append(own)
+            earlier += [what.number] * (does == "wait")
+            steps.append(Step(DELAY, 0.0, devices(*numbers), name, stream, earlier))
     return [*(_step(mesh, each) for each in transfers.all), *steps]
 
 
 def _step(mesh: Mesh, transfer: _Transfer) -> Step:
-    devices = mesh.ranks[np.array([each.members for each in transfer.groups])]
+    rows = np.concatenate([each.rows for each in transfer.groups])
+    devices = mesh.ranks[rows[np.argsort(rows[:, 0])]]
     return transfer.groups[0].step(devices)._replace(stream="", after=transfer.after)

@@ -1,7 +1,7 @@
 """Matching messages. Of those that a receive could take, it takes the first that was sent."""
 
 from meshsim.runtime import diagnosis
-from meshsim.runtime.buffers import fits, leaves
+from meshsim.runtime.buffers import copy_of, fits, leaves
 from meshsim.runtime.ranks import Call
 from meshsim.runtime.traffic import Traffic
 from meshsim.support.memory import raw_bytes
@@ -37,7 +37,7 @@ def _takes(receive: Call, send: Call) -> bool:
 def _transfer(send: Call, receive: Call) -> None:
     if len({send.terms.label, receive.terms.label} - {None}) > 1:
         raise diagnosis.mislabelled(send, receive)
-    data = send.data.copy()
+    data = copy_of(send.data)
     for room in leaves(receive.out):
         if receive.terms.operation == RAW_RECEIVE and data.nbytes == room.nbytes:
             data = raw_bytes(data).view(room.dtype).reshape(room.shape)

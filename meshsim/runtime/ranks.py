@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from meshsim.runtime.scheduler import Scheduler, Stopped, Turn
 from meshsim.runtime.terms import Out, Terms
 from meshsim.runtime.traffic import Traffic
 from meshsim.support.sites import Site, call_site
-from meshsim.workloads.actions import SECONDS, Compute
+from meshsim.workloads.actions import COMPUTE_STREAM, SECONDS, Compute, Delay, Hold
 
 __tracebackhide__ = True
+
+Verb: TypeAlias = Literal["compute", "post", "wait"]
 
 CURRENT: ContextVar["Rank"] = ContextVar("rank")
 
@@ -52,15 +54,18 @@ class Call:
 
 
 class Work(NamedTuple):
-    action: Compute
+    action: Compute | Delay | Hold
     amount: float
+    name: str = "compute"
 
 
 class Entry(NamedTuple):
     """A line of a rank's log, from which the workload is written after the run."""
 
-    action: Literal["compute", "post", "wait"]
+    verb: Verb
     subject: Call | Work
+    stream: str = COMPUTE_STREAM
+    after: tuple[int, ...] = ()  # earlier lines, on other streams
 
 
 class Rank(Turn):
@@ -76,6 +81,8 @@ class Rank(Turn):
         self.polling: Call | None = None
         self.unwaited: dict[Call, None] = {}
         self.log: list[Entry] | None = None
+        self.streams: Callable[[Verb, Call | Work], None] | None = None  # writes the log, if given
+        self.matcher: Callable[[Call, Callable[[Call], None]], None] | None = None
         self.calls_made = 0
         self.kill_at: float = np.inf
         self.killed_at: Site | None = None
@@ -115,7 +122,7 @@ class Rank(Turn):
         if block:  # before matching, so that the last rank to arrive is woken in order too
             self.blocked_in = call
         try:
-            match(call)
+            self.matcher(call, match) if self.matcher else match(call)
         except MeshsimError as error:
             self.fail(error)
         if block:
@@ -137,9 +144,11 @@ class Rank(Turn):
         self.scheduler.fail(error)
         raise Stopped
 
-    def note(self, action: Literal["compute", "post", "wait"], subject: Call | Work) -> None:
-        if self.log is not None:
-            self.log.append(Entry(action, subject))
+    def note(self, verb: Verb, subject: Call | Work) -> None:
+        if self.streams:
+            self.streams(verb, subject)
+        elif self.log is not None:
+            self.log.append(Entry(verb, subject))
 
 
 def current_rank(caller: str) -> Rank:

@@ -57,9 +57,10 @@ class Request:
         self._call, self._deliver = call, deliver
         self._result: Any = None
         given, call.data = leaves(call.data), copy_of(call.data)
-        self._watched = list(zip(given, leaves(call.data), strict=True))
         inputs = set(map(id, given))
-        self._watched += [(out, out.copy()) for out in leaves(call.out) if id(out) not in inputs]
+        watched = list(zip(given, leaves(call.data), strict=True))
+        watched += [(out, copy_of(out)) for out in leaves(call.out) if id(out) not in inputs]
+        self._watched = [(array, before) for array, before in watched if array is not before]
         call.rank.unwaited[call] = None
         call.rank.post(call, match, block=False)
 

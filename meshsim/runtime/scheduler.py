@@ -55,7 +55,10 @@ class Turn:
 
 
 class Scheduler:
-    """With a seed, the next rank is drawn at random from those that are ready."""
+    """With a seed, the next rank is drawn at random from those that are ready.
+
+    `when_idle` is called when no rank can go on, and may `admit` more.
+    """
 
     def __init__(self, seed: int | None, explain_stall: Callable[[], None]) -> None:
         self.running: Turn | None = None
@@ -63,6 +66,9 @@ class Scheduler:
         self.shuffles = seed is not None
         self.failure: BaseException | None = None
         self.raised_by: Turn | None = None
+        self.when_idle: Callable[[], None] = lambda: None
+        self._turns: list[Turn] = []
+        self._context = contextvars.copy_context()
         self._random = random.Random(seed) if self.shuffles else None
         self._explain_stall = explain_stall
         self._ready: deque[Turn] = deque()
@@ -75,10 +81,9 @@ class Scheduler:
         deadline = None if timeout is None else time.monotonic() + timeout
         interrupt = True  # after Ctrl-C or the time limit, a rank is still in the user's code
         try:
+            self._body = body
             for turn in turns:
-                self._start(turn, body)
-            self._unfinished = len(turns)
-            self._ready.extend(turns)
+                self.admit(turn)
             self._pass_on(self._choose())
             while not self._over.wait(_WAKE_EVERY):
                 if deadline and time.monotonic() > deadline and (slow := self.running):
@@ -86,7 +91,13 @@ class Scheduler:
                     return
             interrupt = False
         finally:
-            self._stop(turns, interrupt)
+            self._stop(self._turns, interrupt)
+
+    def admit(self, turn: Turn) -> None:
+        self._turns.append(turn)
+        self._start(turn, self._body)
+        self._unfinished += 1
+        self._ready.append(turn)
 
     def fail(self, error: BaseException, raised_by: Turn | None = None) -> None:
         """End the run. The first failure is the one that is reported."""
@@ -123,10 +134,14 @@ class Scheduler:
             self._idle_since = time.monotonic()
         idle = time.monotonic() - self._idle_since if self._idle_polls > 2 * self._unfinished else 0
         if self._idle_polls > MAX_IDLE_POLLS or idle > MAX_IDLE_SECONDS:
-            self._explain_stall()
+            waiting = self._unfinished
+            self.when_idle()
+            self.note_progress() if self._unfinished > waiting else self._explain_stall()
         self.give_way(turn)
 
     def _choose(self) -> Turn | None:
+        if not self._ready:
+            self.when_idle()
         if not self._ready:
             if self._unfinished:
                 self._explain_stall()
@@ -142,7 +157,7 @@ class Scheduler:
             _open(turn.gate)
 
     def _start(self, turn: Turn, body: Callable[[Any], Any]) -> None:
-        context, name = contextvars.copy_context(), f"meshsim-rank-{turn.number}"
+        context, name = self._context.copy(), f"meshsim-rank-{turn.number}"
         turn.thread = threading.Thread(
             None, context.run, name, (self._live, turn, body), daemon=True
         )

@@ -32,6 +32,11 @@ class Traffic:
     site: Site
     sizes: int | Sequence[int] | Sequence[Sequence[int]]
     ends: tuple[int, int] | None = None  # of a message: the positions of sender and receiver
+    copies: Ints | None = None  # if it stands for the same in several groups: a row for each
+
+    @property
+    def rows(self) -> Ints:
+        return np.array([self.members]) if self.copies is None else self.copies
 
     @property
     def members(self) -> Sequence[int]:

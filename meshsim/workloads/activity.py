@@ -74,8 +74,8 @@ class Activities:
         ranks = np.array([each.size for each in priced.groups], int)[priced.rows.groups]
         return float((self._flops * ranks)[priced.row_of].sum())
 
-    def exposed_communication(self) -> float:
-        spent, lost = self.spending(self.last_kind)
+    def exposed_communication(self, within: tuple[float, float] | None = None) -> float:
+        spent, lost = self.spending(self.last_kind, within=within)
         return sum(spent[purpose] for purpose in lost) + spent[IDLE]
 
     def spans(self) -> list[Span]:
@@ -129,16 +129,20 @@ class Activities:
         run, tasks = self.run, self.run.tasks_of(kind)
         return float(run.priced.costs.seconds[run.job[tasks[self._computes[tasks]]]].sum())
 
-    def spending(self, kind: int, first: Sequence[str] = ()) -> tuple[dict[str, float], ...]:
+    def spending(
+        self, kind: int, first: Sequence[str] = (), within: tuple[float, float] | None = None
+    ) -> tuple[dict[str, float], ...]:
         """Where the run's time goes on one kind of rank, and what transfers take from its compute.
 
-        The two add up to the run's time. A moment counts for compute, or else for a transfer's
-        purpose (those in `first` before others), or else for the host, or else as idle.
+        The two add up to the run's time, or to that `within` two times. A moment counts for
+        compute, or else for a transfer's purpose (those in `first` before others), or else for
+        the host, or else as idle.
         """
         run, tasks = self.run, self.run.tasks_of(kind)
         tasks = tasks[run.end[tasks] > run.start[tasks]]
         cuts = np.unique(np.concatenate([[0.0, run.time], run.start[tasks], run.end[tasks]]))
-        lengths, speed = np.diff(cuts), run.priced.costs.speed[run.job[tasks]].min(initial=1.0)
+        lengths = np.diff(np.clip(cuts, *(within or (0.0, run.time))))
+        speed = run.priced.costs.speed[run.job[tasks]].min(initial=1.0)
 
         def during(some: Ints) -> Flags:
             begun, ended = (np.searchsorted(cuts, each[some]) for each in (run.start, run.end))

@@ -12,7 +12,7 @@ from meshsim.support.files import write_atomically
 from meshsim.topology import Topology
 from meshsim.topology.network import Floats
 from meshsim.units import Quantity, format_size, format_time
-from meshsim.workloads import explanation, perfetto, report, tables, traffic
+from meshsim.workloads import explanation, perfetto, report, steps, tables, traffic
 from meshsim.workloads.activity import Activities
 from meshsim.workloads.engine import Run
 from meshsim.workloads.hardware import Hardware, hardware_for
@@ -115,6 +115,14 @@ class Trace:
         return self._outcome.activities.exposed_communication()
 
     @property
+    def steady_step(self) -> steps.SteadyStep | None:
+        """Of a script that ran on a GPU, a typical step's `time` and `exposed_communication`.
+
+        It is None if no optimizer stepped.
+        """
+        return steps.steady_step(self._outcome.activities)
+
+    @property
     def critical_path(self) -> list[Span]:
         """The spans that set `time`, in order. Each starts as the one before it ends."""
         return self._outcome.activities.critical_path()
@@ -147,7 +155,7 @@ class Trace:
         activities = self._outcome.activities
         figures = ", ".join(f"{name} {value}" for name, value in self._figures().items())
         parts = [f"{self._title}: {figures}.", *map(str, explanation.sections(activities))]
-        notes = [*self._overflow(), *explanation.bases(activities)]
+        notes = [*self._verdicts(), *explanation.bases(activities)]
         return "\n\n".join([*parts, "\n".join(notes)]).rstrip()
 
     def report(self, path: str | os.PathLike[str]) -> None:
@@ -162,7 +170,7 @@ class Trace:
                 sent.append(picture("traffic", self))
                 links = [picture("link_load", self)]
         chapters: dict[str, list[explanation.Section | bytes | str]] = {
-            "Summary": [*self._overflow(), *explanation.sections(activities)],
+            "Summary": [*self._verdicts(), *explanation.sections(activities)],
             "Timeline": [picture("timeline", self) if self.time else "Nothing takes time."],
             "Memory": [picture("memory", self) if self.peak_memory else "Nothing is allocated."],
             "Traffic": sent,
@@ -189,6 +197,18 @@ class Trace:
             **({"peak memory": format_size(peak)} if (peak := self.peak_memory) else {}),
         }
 
+    def _verdicts(self) -> list[str]:
+        """The steady step, whether the peak fits, and what was priced with no model."""
+        activities = self._outcome.activities
+        fit = self._overflow()
+        if steps.has_operators(activities) and not fit:
+            hardware = self._outcome.run.priced.hardware
+            if room := hardware.topology.device_type(
+                self._outcome.memory.fullest.devices[0]
+            ).memory:
+                fit = [f"It fits in the device's {format_size(room)}."]
+        return [*steps.steady_step_lines(activities), *fit, *steps.unmodelled_lines(activities)]
+
     def _overflow(self) -> list[str]:
         topology = self._outcome.run.priced.hardware.topology
         for rank, peak in self.peak_memory_by_rank.items():
@@ -210,7 +230,9 @@ class Trace:
         lines.append(
             f"Predicted {format_time(self.time)} in all, moving {format_size(self.bytes_moved)}."
         )
-        return "\n".join([*lines, *memory, *explanation.bases(self._outcome.activities)])
+        activities = self._outcome.activities
+        verdicts = self._verdicts() if steps.has_operators(activities) else []
+        return "\n".join([*lines, *memory, *verdicts, *explanation.bases(activities)])
 
     def _repr_png_(self) -> bytes | None:
         is_quick = len(self._outcome.run.end) <= _MOST_TASKS_DISPLAYED and self.spans

@@ -250,3 +250,11 @@ def test_one_measurement_is_enough(slowdown):
 def test_calibrate_refuses_bad_input(device, measurements, message):
     with pytest.raises((TopologyError, WorkloadError), match=message):
         calibrate(device, measurements)
+
+
+def test_portable_attention_is_slower_only_on_chips_that_it_is_not_made_for():
+    tuned, portable = (Attention(2, 32, 8192, 128, causal=True, portable=p) for p in (False, True))
+    a100, h100 = ms.hardware("dgx-a100"), ms.hardware("dgx-h100")
+    assert estimate(portable, a100).time == estimate(tuned, a100).time
+    # FlashAttention-3 is published as 1.5 to 2 times as fast as FlashAttention-2 on an H100.
+    assert 1.5 < estimate(portable, h100).time / estimate(tuned, h100).time < 2

@@ -2,35 +2,37 @@
 
 import contextlib
 import importlib.util
-import inspect
 import os
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
-from unittest import mock
 
-import torch
-import torch.distributed as dist
+import torch  # noqa: F401 (the examples use it)
+import torch.distributed as dist  # noqa: F401
 
-from meshsim.errors import MeshsimError, ShardingError
+from meshsim.errors import MeshsimError, ShardingError, unknown, whole_number
+from meshsim.interop.torch import processes
+from meshsim.interop.torch.cuda.session import Session
 from meshsim.interop.torch.internals import distributed as internals
 from meshsim.interop.torch.internals import versions
 from meshsim.interop.torch.modules import OwnModules
-from meshsim.interop.torch.patching import replaced
-from meshsim.interop.torch.process_group import BACKEND, ProcessGroup
+from meshsim.interop.torch.notes import Notes
 from meshsim.interop.torch.process_state import Slot, fresh_state, restored, torchrun_variables
+from meshsim.interop.torch.processes import PROCESS, Process
+from meshsim.interop.torch.steps import Enough, Steps
 from meshsim.interop.torch.store import Store
-from meshsim.interop.torch.tensors import no_cuda
-from meshsim.interop.torch.work import Work
 from meshsim.runtime.communicator import Communicator
-from meshsim.runtime.launch import mesh_of, require_plain_function, spmd
+from meshsim.runtime.launch import launch, mesh_of, require_plain_function
 from meshsim.sharding import Mesh
 
 __tracebackhide__ = True
 
 Result = TypeVar("Result")
+
+DEVICES = ("cpu", "cuda")
+OPTIONS = ("seed", "timeout", "faults", "device", "shapes_only", "steps", "private", "shared")
 
 # A call site is the innermost line that is in none of these.
 _LIBRARIES = (
@@ -39,151 +41,96 @@ _LIBRARIES = (
 )
 
 _one_at_a_time = threading.Lock()
-_initialise, _TCPStore = dist.init_process_group, vars(dist)["TCPStore"]
 
 
-class _Process:
-    """The torch side of one rank."""
-
-    def __init__(self, comm: Communicator, stores: dict[int, Store], modules: OwnModules) -> None:
-        self.comm, self.stores, self.identity = comm, stores, internals.new_identity()
-        self.modules = modules
-        self.unclaimed: dict[Work, None] = {}
-        self.initialised_for_it = False
-        self._groups_made = Counter[tuple[str, tuple[int, ...]]]()
-
-    def new_group(self, name: str, ranks: Sequence[int], description: str) -> ProcessGroup:
-        group = self.comm._group
-        if ranks:  # a name comes round again after destroy_process_group
-            self._groups_made[key := (name, tuple(ranks))] += 1
-            title = f"#{name}" if description == "undefined" else description.removeprefix("mesh_")
-            group = group.subset(ranks, title, (key, self._groups_made[key]))
-        return ProcessGroup(
-            Communicator(self.comm._rank, group), self.unclaimed, self.modules, name
-        )
-
-    def finish(self) -> None:
-        """See torch's own dropped requests through."""
-        for work in list(self.unclaimed):
-            for request in work.requests:
-                request._abandon()
-            work.requests = []
-            internals.release_results(work.outputs)
-
-
-_PROCESS: ContextVar[_Process] = ContextVar("process")
-
-
-def _process() -> _Process:
-    if (process := _PROCESS.get(None)) is None:
-        raise MeshsimError("while meshsim runs a torch program, only its ranks can make groups.")
-    return process
-
-
-def _init_process_group(*args: Any, **kwargs: Any) -> None:
-    """Whatever backend and address a program names, it gets the rank that it runs on."""
-    if (process := _PROCESS.get(None)) is None:
-        return _initialise(*args, **kwargs)
-    given = inspect.signature(_initialise).bind(*args, **kwargs).arguments
-    if getattr(device := given.get("device_id"), "type", device) not in (None, "cpu"):
-        no_cuda()
-    ours: dict[str, Any] = {"rank": process.comm.rank, "world_size": process.comm.world_size}
-    for name, value in ours.items():
-        if given.get(name, -1) not in (-1, value):
-            raise ShardingError(
-                f"init_process_group got {name}={given[name]}, but here it is {value}. "
-                "Read it from the environment, or start as many ranks as the program expects."
-            )
-    if process.initialised_for_it and dist.is_initialized():
-        process.initialised_for_it = False
-        return None
-    return _initialise("gloo", **ours)
-
-
-@contextlib.contextmanager
-def _installed() -> Iterator[None]:
-    class TCPStore(Store):  # a class, since annotations and isinstance name it
-        def __new__(cls, host_name: str, port: int, *args: Any, **kwargs: Any) -> Any:
-            if _PROCESS.get(None) is None:
-                return _TCPStore(host_name, port, *args, **kwargs)
-            return _process().stores[port]
-
-    def barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        dist.barrier(group)
-
-    with contextlib.ExitStack() as undo:
-        for owner, name, value in (
-            (dist, "init_process_group", _init_process_group),
-            (dist.distributed_c10d, "init_process_group", _init_process_group),
-            (dist.device_mesh, "init_process_group", _init_process_group),
-            (dist, "monitored_barrier", barrier),
-            (torch.cuda, "is_available", lambda: False),
-            (torch.cuda, "set_device", no_cuda),
-        ):
-            undo.enter_context(replaced(owner, name, value))
-        undo.enter_context(mock.patch.object(dist, "TCPStore", TCPStore))
-        # A rank that stopped for a collective inside the compiler would keep the compiler's lock.
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
-        with internals.redirected(
-            BACKEND,
-            lambda *group: _process().new_group(*group),
-            Store(),
-            lambda: _process().identity,
-            no_cuda,
-        ):
-            yield
+def _wants_gpu(device: str | None, shapes_only: bool) -> bool:
+    if device is not None and str(device) not in DEVICES:
+        raise ShardingError(unknown("device", device, DEVICES))
+    if shapes_only and str(device) == "cpu":
+        raise ShardingError("a run with shapes only is one on virtual GPUs, so not on 'cpu'.")
+    return bool(shapes_only) or str(device) == "cuda"
 
 
 def spmd_with_torch(
     program: Callable[[Communicator], Result],
     mesh_or_size: Mesh | int,
     *,
-    initialise: bool = True,
-    more_state: Callable[[], Iterable[Slot]] = tuple,
+    device: str | None = None,
+    shapes_only: bool = False,
+    steps: int | None = None,
     private: Iterable[str] = (),
     shared: Iterable[str] = (),
+    initialise: bool = True,
+    more_state: Callable[[], Iterable[Slot]] = tuple,
     home: dict[str, Any] | None = None,
+    notes: Notes | None = None,
     **options: Any,
 ) -> list[Result]:
-    """`spmd`, where each rank has the state of a process that torchrun started."""
+    """`spmd`, where each rank has the state of a process that torchrun started.
+
+    home: the globals of a module that keeps what the ranks bind in it.
+    notes: to be filled in, even if the run fails. With none, placeholders get a warning.
+    """
     versions.require_known_torch()
     versions.warn_if_untested()
-    mesh = mesh_of(mesh_or_size)
+    mesh, found = mesh_of(mesh_or_size), notes or Notes()
+    steps = None if steps is None else whole_number(steps, "the number of steps", ShardingError)
+    session = Session(shapes_only) if _wants_gpu(device, shapes_only) else None
     specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
-    libraries = [path + os.sep for spec in specs for path in spec.submodule_search_locations or ()]
-
+    folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+    libraries = [os.path.join(folder, "") for folder in folders]
     stores: dict[int, Store] = defaultdict(Store)  # by port
-    modules = OwnModules(private, shared)
+    modules, variables = OwnModules(private, shared), torchrun_variables(mesh)
+    found.guesses = session.guesses if session else None
 
-    def live(comm: Communicator) -> Result:
-        rank, process = comm._rank, _Process(comm, stores, modules)
+    def live(comm: Communicator) -> Result | None:
+        rank, process = comm._rank, Process(comm, stores, modules, Steps(steps), bool(session))
         rank.libraries += (*libraries, contextlib.__file__)
         rank.private = states[rank.number]
         rank.private.put_in()
-        _PROCESS.set(process)
+        PROCESS.set(process)
+        gpus = int(variables[rank.number]["LOCAL_WORLD_SIZE"])
         try:
-            if initialise:
-                _init_process_group()
-                process.initialised_for_it = True
-            result = program(comm)
-            process.finish()
-            return result
+            with session.on(rank, gpus) if session else contextlib.nullcontext():
+                return _to_the_end(program, process, initialise)
         finally:
+            found.add(process)
             internals.forget_groups()
             rank.private.take_out()
 
     if not _one_at_a_time.acquire(blocking=False):
         raise MeshsimError("torch's state is the whole process's, so such runs cannot overlap.")
     try:
-        states = [fresh_state(*each) for each in enumerate(torchrun_variables(mesh))]
+        states = [fresh_state(*each) for each in enumerate(variables)]
         for state in states:
             state.slots += [*modules.slots(), *more_state()]
-        with restored(states), _installed():
-            results = spmd(live, mesh, **options)
+        with (
+            restored(states),
+            processes.installed(bool(session)),
+            session.installed() if session else contextlib.nullcontext(),
+        ):
+            found.outcome = launch(live, mesh, one_of_each_kind=bool(shapes_only), **options)
         modules.keep(home or {}, states)
-        return results
     finally:
         _one_at_a_time.release()
+    if not notes and (doubts := found.doubts()):
+        warnings.warn("\n".join(doubts), stacklevel=3)
+    return found.outcome.results
+
+
+def _to_the_end(
+    program: Callable[[Communicator], Result], process: Process, initialise: bool
+) -> Result | None:
+    if initialise:
+        processes.init_process_group()
+        process.initialised_for_it = True
+    try:
+        result = program(process.comm)
+    except Enough:
+        process.comm._rank.unwaited.clear()  # it had no chance to wait for them
+        return None
+    process.finish()
+    return result
 
 
 def spawn(
@@ -192,17 +139,23 @@ def spawn(
     """Call `fn(rank, world_size, *args)` on every rank, with torch.distributed initialised.
 
     >>> def program(rank, world_size):
-    ...     x = torch.tensor([rank])
+    ...     x = torch.tensor([rank], device="cuda")
     ...     dist.all_reduce(x)
     ...     return x.item()
-    >>> spawn(program, 4)
+    >>> spawn(program, 4, device="cuda")
     [6, 6, 6, 6]
 
-    Ranks count in mesh order. The options are those of `spmd`: `seed`, `timeout` and `faults`.
+    Ranks count in mesh order. The options are `seed`, `timeout` and `faults`, as for `spmd`, and:
+
+    device: "cuda" gives each rank a virtual GPU, whose operators a trace records. Default: "cpu".
+    shapes_only: the same with no data, running one rank of each kind. It implies "cuda".
+    steps: stop each rank, with the result None, when its optimizers have stepped this often.
+    private: names of installed packages that each rank is to have its own copy of.
+    shared: names of your own packages that are to be imported once, for all ranks.
     """
     require_plain_function(fn)
-    if unknown := options.keys() - {"seed", "timeout", "faults", "private", "shared"}:
-        raise TypeError(f"spawn() got an unexpected keyword argument {min(unknown)!r}")
+    if strange := options.keys() - set(OPTIONS):
+        raise TypeError(f"spawn() got an unexpected keyword argument {min(strange)!r}")
     options["home"] = getattr(fn, "__globals__", None)
     return spmd_with_torch(lambda c: fn(c.rank, c.world_size, *args), mesh_or_size, **options)
 

@@ -96,10 +96,10 @@ class OwnModules:
             return False
         names: dict[str, Any] = object.__getattribute__(module, "__dict__")  # it may be lazy
         file = names.get("__file__", "")  # None, in a package that is only a folder
-        if not ("__path__" in names if file is None else file.endswith(".py")):
+        if not ("__path__" in names if file is None else str(file).endswith(".py")):
             return False
         if not _is_within(name, self._private):
-            places = [file] if file else list(names["__path__"])
+            places = [str(file)] if file else list(names["__path__"])
             if any(not os.path.isabs(p) or p.startswith(self._installed) for p in places):
                 return False
         return not _is_within(name, self._shared)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -21,3 +21,35 @@ def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator
             yield
     finally:
         active = False
+
+
+@contextlib.contextmanager
+def all_replaced(owner: Any, replacements: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for name, replacement in replacements.items():
+            undo.enter_context(replaced(owner, name, replacement))
+        yield
+
+
+def standing_in_for(
+    real: type, make: Callable[..., Any], holds: Callable[[object], bool] | None = None
+) -> type:
+    """A class to take the name of another: calling it calls `make`, and isinstance asks `holds`."""
+
+    class StandIn(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return holds(instance) if holds else isinstance(instance, real)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is real
+
+        def __hash__(cls) -> int:
+            return hash(real)
+
+    return StandIn(real.__name__, (), {"__module__": real.__module__})

@@ -9,9 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshsim.errors import ShardingError
+from meshsim.interop.torch.cuda.gpus import GPU, Gpu, storage_behind, tagged
 from meshsim.interop.torch.internals import distributed as internals
 from meshsim.interop.torch.modules import OwnModules
 from meshsim.interop.torch.work import Work
+from meshsim.runtime.blanks import is_blank
 from meshsim.runtime.communicator import Communicator
 from meshsim.runtime.terms import Array
 
@@ -38,12 +40,18 @@ def reduction_of(op: Any) -> str:
     return REDUCTIONS[getattr(op, "op", op).name]
 
 
-def _terms(x: Array, options: Any) -> tuple[Array, str]:
+def _scaled(arrays: list[Array], options: Any) -> tuple[list[Array], str]:
     """What to reduce, and how."""
     if options is None:
-        return x, "sum"
-    factor = internals.premultiplier(options.reduceOp)
-    return x if factor == 1 else (x * factor).astype(x.dtype), reduction_of(options.reduceOp)
+        return arrays, "sum"
+    if (factor := internals.premultiplier(options.reduceOp)) != 1:
+        arrays = [x if is_blank(x) else (x * factor).astype(x.dtype) for x in arrays]
+    return arrays, reduction_of(options.reduceOp)
+
+
+def _terms(x: Array, options: Any) -> tuple[Array, str]:
+    (scaled,), op = _scaled([x], options)
+    return scaled, op
 
 
 def _only(tensors: Sequence[Any]) -> Any:
@@ -59,9 +67,26 @@ class Backend:
         self, comm: Communicator, unclaimed: dict[Work, None], modules: OwnModules
     ) -> None:
         self.comm, self._unclaimed, self._modules = comm, unclaimed, modules
+        self.backend, self.takes_host_tensors = BACKEND, True
 
-    def _run(self, work: Work, opts: Any, calls: Iterable[Callable[..., Any]]) -> Work:
+    def _prepare(self, gpu: Gpu, work: Work, copies: bool) -> None:
+        """`copies` says that the results are one other rank's values, as they are."""
+        is_refused = work.has_host_tensors and not self.takes_host_tensors
+        if is_refused and not (internals.called_by_torch() or internals.called_with_objects()):
+            raise RuntimeError(
+                "No backend type associated with device type cpu: NCCL communicates only tensors "
+                "that are on a GPU. Move it there, or use a group with backend='gloo'."
+            )
+        gpu.accelerator.blocks_host = work.has_host_tensors or not work.has_tensors
+        for tensor in work.outputs if gpu.shapes_only and self.comm.world_size > 1 else ():
+            tagged(storage_behind(tensor)).is_guessed |= tensor.is_floating_point() or not copies
+
+    def _run(
+        self, work: Work, opts: Any, calls: Iterable[Callable[..., Any]], copies: bool = False
+    ) -> Work:
         """A call that torch will wait for at once blocks here, and so needs no snapshot."""
+        if gpu := GPU.get(None):
+            self._prepare(gpu, work, copies)
         if self.comm.world_size > 1:
             self._modules.require_no_shared_import()
         if opts is not None and not opts.asyncOp:
@@ -93,7 +118,7 @@ class Backend:
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
         work = Work(tensors)
         x, root = work.array(_only(tensors)), opts.rootRank if opts else 0
-        return self._run(work, opts, [partial(self.comm.broadcast, x, root, out=x)])
+        return self._run(work, opts, [partial(self.comm.broadcast, x, root, out=x)], True)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         work = Work([tensor for each in outputs for tensor in each])
@@ -129,7 +154,9 @@ class Backend:
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         work = Work(outputs)
         pieces, out = [work.flat(x) for each in inputs for x in each], work.room(_only(outputs))
-        return self._run(work, opts, [partial(self.comm.scatter, pieces, opts.rootRank, out=out)])
+        return self._run(
+            work, opts, [partial(self.comm.scatter, pieces, opts.rootRank, out=out)], True
+        )
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         work = Work(outputs)
@@ -147,8 +174,8 @@ class Backend:
     def _reduce_scatter(self, work: Work, inputs: list[list[Array]], opts: Any) -> Work:
         calls = []
         for pieces, out in zip(inputs, work.outputs, strict=True):
-            scaled, ops = zip(*(_terms(piece, opts) for piece in pieces), strict=True)
-            calls.append(partial(self.comm.reduce_scatter, scaled, ops[0], out=work.room(out)))
+            scaled, op = _scaled(pieces, opts)
+            calls.append(partial(self.comm.reduce_scatter, scaled, op, out=work.room(out)))
         return self._run(work, opts, calls)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
@@ -175,12 +202,12 @@ class Backend:
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
         work = Work(tensors)
         x = work.flat(_only(tensors))
-        return self._run(work, None, [lambda async_op: self.comm.isend(x, dst, tag)])
+        return self._run(work, None, [lambda async_op: self.comm.isend(x, dst, tag)], True)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int) -> Work:
         work = Work(tensors)
         out = work.room(_only(tensors))
-        return self._run(work, None, [partial(self.comm.recv_from, src, tag, out=out)])
+        return self._run(work, None, [partial(self.comm.recv_from, src, tag, out=out)], True)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -200,7 +227,8 @@ class Backend:
                 f"the {what} has {rows:,} rows, which {n:,} ranks cannot share equally: "
                 f"{rows} % {n} = {rows % n}. Pad it or, in an all-to-all, give split sizes."
             )
-        splits = splits or [rows // n] * n
+        if not splits:
+            return list(flat.reshape(n, flat.size // n))
         if len(splits) != n or sum(splits) != rows or min(splits) < 0:
             raise ShardingError(
                 f"the {what} split sizes must be {n:,} counts that add up to its {rows:,} rows, "
@@ -218,7 +246,7 @@ class ProcessGroup(Backend, internals.WholeGroup, dist.ProcessGroup):  # type: i
         self._name, self._description = name, "undefined"
 
     def getBackendName(self) -> str:
-        return BACKEND
+        return self.backend
 
     def getGroupName(self) -> str:
         return self._name

@@ -7,15 +7,20 @@ import numpy as np
 import torch
 
 from meshsim.errors import MeshsimError, ShardingError
+from meshsim.interop.torch.cuda.gpus import GPU, block_of
+from meshsim.interop.torch.internals.dispatch import real_device
+from meshsim.runtime.blanks import blank
 from meshsim.runtime.terms import Array
 from meshsim.support.memory import native_dtype
 
 
 def no_cuda(*args: Any, **kwargs: Any) -> Any:
     raise MeshsimError(
-        "this program asks for CUDA, but meshsim's devices are virtual and its tensors stay on the "
-        'CPU. Choose the device by `"cuda" if torch.cuda.is_available() else "cpu"`, and skip '
-        "torch.cuda.set_device there. Predicted times are still those of the hardware you name."
+        "this program asks for CUDA, which meshsim offers only by choice. Run it with --device "
+        'cuda or, from Python, with device="cuda": each rank then has a virtual GPU.'
+        if GPU.get(None) is None
+        else "this reaches for the real CUDA, through a call that the virtual GPU does not cover. "
+        'If it makes a tensor, make that on the CPU and move it with .to("cuda").'
     )
 
 
@@ -43,7 +48,7 @@ def _dtype_of(dtype: torch.dtype) -> np.dtype[Any]:
 
 def array_of(tensor: torch.Tensor) -> Array:
     """A view, with the tensor's strides."""
-    if tensor.is_cuda:
+    if (device := real_device(tensor).type) == "cuda":
         no_cuda()
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         raise ShardingError(
@@ -52,9 +57,11 @@ def array_of(tensor: torch.Tensor) -> Array:
         )
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), _dtype_of(tensor.dtype))
-    if not tensor.is_cpu or not tensor.data_ptr() or not tensor.untyped_storage().nbytes():
+    if device != "cpu" or not tensor.data_ptr() or not tensor.untyped_storage().nbytes():
         raise ShardingError(
             f"this {type(tensor).__name__} on {tensor.device} has no data of its own on the CPU. "
             "For a DTensor, pass to_local(); for an asynchronous result, wait() first."
         )
+    if (block := block_of(tensor)) and block.is_blank:
+        return blank(tensor.shape, _dtype_of(tensor.dtype))
     return np.asarray(_Memory(tensor)).view(_dtype_of(tensor.dtype))

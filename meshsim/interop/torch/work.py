@@ -8,6 +8,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from meshsim.interop.torch.cuda.fusion import count_write
+from meshsim.interop.torch.cuda.gpus import HOST, tag_of
 from meshsim.interop.torch.internals import distributed as internals
 from meshsim.interop.torch.tensors import array_of
 from meshsim.runtime import diagnosis
@@ -29,10 +31,15 @@ class Work(dist.Work):
         self._storages: list[tuple[torch.UntypedStorage, int]] = []
         self._staged: list[tuple[Array, Array]] = []
         self._sender: int | None = None
+        self.has_tensors = self.has_host_tensors = False
 
     def array(self, tensor: torch.Tensor) -> Array:
         array, storage = array_of(tensor := internals.settled(tensor)), tensor.untyped_storage()
         self._storages.append((storage, storage.data_ptr()))
+        if block := tag_of(storage):
+            count_write(block)
+        self.has_tensors = True
+        self.has_host_tensors |= not block or (block.place == HOST and not block.is_loose)
         return array
 
     def flat(self, tensor: torch.Tensor) -> Array:
@@ -84,6 +91,7 @@ class Work(dist.Work):
         self._sender = self.requests[0]._call.peer if self.requests else self._sender
         self.requests, self._staged, self._storages = [], [], []
         self.on_finish()
+        self.on_finish = lambda: None  # it refers to this work, and would keep the tensors alive
         return results
 
     def _require_storage(self) -> None:

@@ -50,6 +50,11 @@ class WholeGroup:
     """What torch asks of a process group that is its own backend, on every type of device."""
 
     supports_coalescing = supports_splitting = False
+    backend: str
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cuda")] * ("nccl" in self.backend) + [torch.device("cpu")]
 
     def _get_backend(self, device: torch.device) -> "WholeGroup":
         return self
@@ -69,26 +74,28 @@ def new_identity() -> int:
 @contextlib.contextmanager
 def redirected(
     backend: str,
-    new_group: Callable[[str, Sequence[int], str], dist.ProcessGroup],
+    new_group: Callable[[str, Sequence[int], str, str], dist.ProcessGroup | None],
     store: object,
     identity: Callable[[], int],
     refuse_cuda: Callable[..., Any],
 ) -> Iterator[None]:
-    """Make every process group by `new_group(name, ranks, description)`, whatever it asks for."""
+    """Make every process group by `new_group(name, ranks, description, backend asked for)`."""
     make_group, make_mesh = c10d._new_process_group_helper, DeviceMesh.__init__
 
     def rendezvous(url: str, rank: int, world_size: int, **options: Any) -> Iterator[Any]:
         yield store, rank, world_size
 
     def group_helper(
-        size: int, rank: int, ranks: list[int], _: Any, store: Any, name: str, **options: Any
+        size: int, rank: int, ranks: list[int], asked: Any, store: Any, name: str, **options: Any
     ) -> Any:
-        def create(*_: Any) -> dist.ProcessGroup:
-            return new_group(name, ranks, options.get("group_desc") or "undefined")
-
-        dist.Backend.register_backend(backend, create, extended_api=True, devices=["cpu"])
+        made = new_group(name, ranks, options.get("group_desc") or "undefined", asked)
+        if made is None:
+            return dist.GroupMember.NON_GROUP_MEMBER, None
+        dist.Backend.register_backend(backend, lambda *_: made, extended_api=True, devices=["cpu"])
         options |= {"device_id": None, "backend_options": None}
-        return make_group(size, rank or 0, ranks, backend, store, name, **options)
+        group, store = make_group(size, rank or 0, ranks, backend, store, name, **options)
+        report_backend(group)
+        return group, store
 
     def new_mesh(mesh: Any, *args: Any, **kwargs: Any) -> None:
         # DTensor caches plans by mesh. Were ranks' meshes equal, they would use each other's.
@@ -113,6 +120,13 @@ def redirected(
         undo.callback(private._C._distributed_c10d._set_thread_isolation_mode, False)
         private._C._distributed_c10d._set_thread_isolation_mode(True)
         yield
+
+
+def report_backend(group: Any) -> None:
+    """Make `get_backend` give the name that the group itself gives."""
+    world, name = c10d._world, group.getBackendName()
+    world.pg_map[group] = name, world.pg_map[group][1]
+    world.pg_backend_config[group] = str(c10d.BackendConfig(name))
 
 
 def _exchange_shards(
@@ -158,6 +172,14 @@ def after_backward(callbacks: Sequence[Callable[[], None]]) -> None:
 
 def answer_for_source_rank(work: Any) -> None:
     work._source_rank = work.source_rank
+
+
+def called_with_objects() -> bool:
+    """Whether the call comes from one such as `all_gather_object`, which makes its own tensors."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_FRONT_END) and "object" not in frame.f_code.co_name:
+        frame = frame.f_back
+    return bool(frame.f_code.co_filename == c10d.__file__)
 
 
 def called_by_torch() -> bool:

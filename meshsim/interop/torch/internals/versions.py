@@ -23,10 +23,17 @@ _NEEDED = {
     """,
     "_C": """
         _distributed_c10d._set_thread_isolation_mode _current_graph_task_id
-        _distributed_c10d._unregister_all_process_groups
+        _distributed_c10d._unregister_all_process_groups _construct_storage_from_data_pointer
+        _group_tensors_by_device_and_dtype _get_accelerator _accelerator_getAccelerator
+        _push_on_torch_dispatch_stack _IncludeDispatchKeyGuard _current_autograd_node
+        _autograd._get_sequence_nr _get_sdp_priority_order _nn._parse_to
     """,
     "autograd": "Variable._execution_engine",
-    "cuda": "_lazy_init",
+    "cuda": "_lazy_init _exchange_device _maybe_exchange_device",
+    "_dynamo": "eval_frame._callback_from_stance",
+    "jit": "_state._enabled",
+    "UntypedStorage": "_swap_data_ptr_",
+    "Tensor": "_make_wrapper_subclass",
 }
 
 

@@ -1,0 +1,124 @@
+"""Putting the virtual GPUs in place for one run, and giving each rank and its threads theirs."""
+
+import contextlib
+import copy
+import gc
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+import torch
+
+from meshsim.interop.torch.cuda import (
+    autocast,
+    batch_norm,
+    interface,
+    kernels,
+    reading,
+    tensors,
+    unavailable,
+)
+from meshsim.interop.torch.cuda.gpus import GPU, HOST_TIME, Block, Gpu, current_gpu
+from meshsim.interop.torch.cuda.operators import Operators, Plan
+from meshsim.interop.torch.internals import cuda, dispatch
+from meshsim.interop.torch.patching import replaced
+from meshsim.runtime.accelerators import Accelerator
+from meshsim.runtime.ranks import Rank
+from meshsim.support.sites import Site
+
+__tracebackhide__ = True
+
+_OPERATORS: ContextVar[Operators] = ContextVar("operators")
+# These modules remember whether there is a GPU, for as long as the process lives.
+_REMEMBER = ("transformers.utils.import_utils", "accelerate.utils.imports")
+
+
+class Session:
+    """`guesses` counts, by line, the reads that got a placeholder."""
+
+    def __init__(self, shapes_only: bool) -> None:
+        self.guesses = Counter[Site]() if shapes_only else None
+        self._plans: dict[Hashable, Plan] = {}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            undo.callback(_forget_answers)
+            _forget_answers()
+            for part in (unavailable, kernels, batch_norm, autocast, tensors, reading, interface):
+                undo.enter_context(part.installed())
+            if self.guesses is not None:
+                undo.enter_context(cuda.without_checkpoints(lambda: current_gpu().note_guess()))
+            undo.enter_context(cuda.told_of_compiled_calls(_notice_compiled_call))
+            undo.enter_context(replaced(threading.Thread, "start", self._starter()))
+            undo.enter_context(replaced(gc, "collect", _collector(gc.collect)))
+            gc.freeze()  # so that a collection need not look through all of torch
+            undo.callback(gc.unfreeze)
+            gc.callbacks.append(_note_collection)
+            undo.callback(gc.callbacks.remove, _note_collection)
+            yield
+
+    @contextlib.contextmanager
+    def on(self, rank: Rank, gpus_on_its_node: int) -> Iterator[None]:
+        mesh = rank.world.mesh
+        kind = mesh.topology.device_type(mesh.ranks[rank.number])
+        seed = 2**32 + 2**30 + rank.number  # apart from the host's, as in a new process
+        gpu = Gpu(kind, gpus_on_its_node, seed, rank.libraries, self.guesses)
+        rank.log, rank.streams = gpu.accelerator.log, gpu.accelerator.note
+        try:
+            with self._using(gpu):
+                yield
+        finally:
+            gpu.accelerator.is_open = False
+
+    @contextlib.contextmanager
+    def _using(self, gpu: Gpu) -> Iterator[None]:
+        GPU.set(gpu)
+        _OPERATORS.set(operators := Operators(gpu, self._plans))
+        with operators, dispatch.with_cuda_autocast():
+            yield
+
+    def _starter(self) -> Callable[[threading.Thread], None]:
+        """A rank's own threads, such as prefetchers, can use its GPU, but are not recorded."""
+        start = threading.Thread.start
+
+        def start_with_gpu(thread: Any) -> None:
+            if (gpu := GPU.get(None)) and not thread.name.startswith("meshsim"):
+                same, run = copy.copy(gpu), thread.run
+                same.accelerator, same.is_recording = Accelerator(HOST_TIME), False
+                same.destination, same.casts = None, {}
+                thread.run = self._using(same)(run)
+            start(thread)
+
+        return start_with_gpu
+
+
+def _notice_compiled_call(frame: FrameType, is_compiled: bool | None) -> None:
+    if operators := _OPERATORS.get(None):
+        operators.fusion.notice(frame, is_compiled)
+
+
+def _note_collection(phase: str, details: object) -> None:
+    Block.is_collecting = phase == "start"
+
+
+def _collector(collect: Callable[[int], int]) -> Callable[..., int]:
+    def collect_and_log(generation: int = 2) -> int:
+        found = collect(generation)
+        if gpu := GPU.get(None):
+            gpu.release_garbage()
+        return found
+
+    return collect_and_log
+
+
+def _forget_answers() -> None:
+    torch.get_device_module.cache_clear()
+    for module in filter(None, map(sys.modules.get, _REMEMBER)):
+        for function in list(vars(module).values()):
+            if callable(function) and hasattr(function, "cache_clear"):
+                function.cache_clear()

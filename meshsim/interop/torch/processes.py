@@ -1,0 +1,188 @@
+"""The torch side of one rank: how it is initialised, and how it makes its process groups."""
+
+import contextlib
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from meshsim.errors import MeshsimError, ShardingError
+from meshsim.interop.torch.internals import distributed as internals
+from meshsim.interop.torch.modules import OwnModules
+from meshsim.interop.torch.patching import replaced
+from meshsim.interop.torch.process_group import BACKEND, ProcessGroup
+from meshsim.interop.torch.steps import Steps
+from meshsim.interop.torch.store import Store
+from meshsim.interop.torch.tensors import no_cuda
+from meshsim.interop.torch.work import Work
+from meshsim.runtime.communicator import Communicator
+from meshsim.support.sites import Site, call_site
+
+__tracebackhide__ = True
+
+_initialise, _TCPStore = dist.init_process_group, vars(dist)["TCPStore"]
+
+
+class Process:
+    def __init__(
+        self,
+        comm: Communicator,
+        stores: dict[int, Store],
+        modules: OwnModules,
+        steps: Steps,
+        has_gpu: bool,
+    ) -> None:
+        self.comm, self.stores, self.modules, self.steps = comm, stores, modules, steps
+        self.has_gpu, self.identity = has_gpu, internals.new_identity()
+        self.unclaimed: dict[Work, None] = {}
+        self.initialised_for_it = False
+        self.backend: str | None = None  # what it asked for, if anything
+        self.looked_for_a_gpu: Site | None = None
+        self._groups_made = Counter[tuple[str, tuple[int, ...]]]()
+
+    def new_group(
+        self, name: str, ranks: Sequence[int], description: str, backend: str
+    ) -> ProcessGroup | None:
+        """Every rank hears of every group, and gets None if it is no member."""
+        group = self.comm._group
+        if ranks:  # a name comes round again after destroy_process_group
+            self._groups_made[key := (name, tuple(ranks))] += 1
+            title = description.removeprefix("mesh_")
+            if description == "undefined":
+                title = _by_layout(ranks) if self.has_gpu else f"#{name}"
+            group = group.subset(ranks, title, (key, self._groups_made[key]))
+            if self.comm.rank not in ranks:
+                return None
+        made = ProcessGroup(
+            Communicator(self.comm._rank, group), self.unclaimed, self.modules, name
+        )
+        self.name_backend(made, backend if ranks else self.backend)
+        return made
+
+    def name_backend(self, group: ProcessGroup, asked: str | None) -> None:
+        if self.has_gpu:
+            group.backend = str(asked or "nccl").lower()
+            group.takes_host_tensors = not self.backend or group.backend not in (
+                "nccl",
+                "cuda:nccl",
+            )
+
+    def finish(self) -> None:
+        """See torch's own dropped requests through."""
+        for work in list(self.unclaimed):
+            for request in work.requests:
+                request._abandon()
+            work.requests = []
+            internals.release_results(work.outputs)
+
+
+def _by_layout(ranks: Sequence[int]) -> str:
+    """Groups that lie side by side get one name, so that they are priced as one."""
+    gaps = set(np.diff(ranks).tolist())
+    return f"{len(ranks)} ranks" + (f", {gaps.pop()} apart" if len(gaps) == 1 else "")
+
+
+PROCESS: ContextVar[Process] = ContextVar("process")
+
+
+def _process() -> Process:
+    if (process := PROCESS.get(None)) is None:
+        raise MeshsimError("while meshsim runs a torch program, only its ranks can make groups.")
+    return process
+
+
+def init_process_group(*args: Any, **kwargs: Any) -> None:
+    """Whatever backend and address a program names, it gets the rank that it runs on."""
+    if (process := PROCESS.get(None)) is None:
+        return _initialise(*args, **kwargs)
+    given = inspect.signature(_initialise).bind(*args, **kwargs).arguments
+    device = given.get("device_id")
+    if getattr(device, "type", device) not in (None, "cpu") and not process.has_gpu:
+        no_cuda()
+    ours: dict[str, Any] = {"rank": process.comm.rank, "world_size": process.comm.world_size}
+    for name, value in ours.items():
+        if given.get(name, -1) not in (-1, value):
+            raise ShardingError(
+                f"init_process_group got {name}={given[name]}, but here it is {value}. "
+                "Read it from the environment, or start as many ranks as the program expects."
+            )
+    process.backend = given.get("backend")
+    if process.initialised_for_it and dist.is_initialized():
+        process.initialised_for_it = False
+        world: Any = dist.group.WORLD
+        process.name_backend(world, process.backend)
+        return internals.report_backend(world)
+    return _initialise("gloo", **ours)
+
+
+def _finding_no_gpu(answer: object) -> Callable[..., object]:
+    def look(*args: Any, **kwargs: Any) -> object:
+        is_torch = sys._getframe(2).f_code.co_filename.startswith(internals.TORCH)
+        if (process := PROCESS.get(None)) and not (is_torch or process.looked_for_a_gpu):
+            process.looked_for_a_gpu = call_site(process.comm._rank.libraries)
+        return answer
+
+    return look
+
+
+def _without_a_gpu() -> list[tuple[Any, str, Callable[..., Any]]]:
+    return [
+        *(
+            (owner, "is_available", _finding_no_gpu(False))
+            for owner in (torch.cuda, torch.accelerator)
+        ),
+        *((owner, "device_count", _finding_no_gpu(0)) for owner in (torch.cuda, torch.accelerator)),
+        (torch.accelerator, "current_accelerator", _finding_no_gpu(None)),
+        (torch.accelerator, "set_device_index", no_cuda),
+        (torch.cuda, "set_device", no_cuda),
+    ]
+
+
+def _stepping(moment: Callable[[Steps, Any], None]) -> Callable[..., None]:
+    return lambda optimizer, *call: moment(p.steps, optimizer) if (p := PROCESS.get(None)) else None
+
+
+@contextlib.contextmanager
+def installed(has_gpu: bool) -> Iterator[None]:
+    class TCPStore(Store):  # a class, since annotations and isinstance name it
+        def __new__(cls, host_name: str, port: int, *args: Any, **kwargs: Any) -> Any:
+            if PROCESS.get(None) is None:
+                return _TCPStore(host_name, port, *args, **kwargs)
+            return _process().stores[port]
+
+    def barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        dist.barrier(group)
+
+    with contextlib.ExitStack() as undo:
+        for owner, name, value in (
+            (dist, "init_process_group", init_process_group),
+            (dist.distributed_c10d, "init_process_group", init_process_group),
+            (dist.device_mesh, "init_process_group", init_process_group),
+            (dist, "monitored_barrier", barrier),
+            *([] if has_gpu else _without_a_gpu()),
+        ):
+            undo.enter_context(replaced(owner, name, value))
+        undo.enter_context(mock.patch.object(dist, "TCPStore", TCPStore))
+        undo.enter_context(register_optimizer_step_pre_hook(_stepping(Steps.before)))
+        undo.enter_context(register_optimizer_step_post_hook(_stepping(Steps.after)))
+        # A rank that stopped for a collective inside the compiler would keep the compiler's lock.
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        with internals.redirected(
+            BACKEND,
+            lambda *group: _process().new_group(*group),
+            Store(),
+            lambda: _process().identity,
+            no_cuda,
+        ):
+            yield
