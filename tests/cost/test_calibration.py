@@ -277,6 +277,7 @@ def test_a_fit_cannot_make_links_faster_than_they_are():
     assert e.time >= e.lower_bound > 1e-3
 
 
+@pytest.mark.slow
 def test_a_fit_says_what_it_could_not_fix_and_what_would():
     machine = ms.hardware("dgx-a100", 4)
     one_node = ms.calibrate(machine, measured_on("dgx-a100", [1])).calibration

@@ -26,7 +26,11 @@ TOPOLOGIES = {
     "tpu": ms.hardware("tpu-v5e", shape=(2, 4)),
     "irregular": ms.Topology(random_graph(3)),
 }
-each_topology = pytest.mark.parametrize("topology", TOPOLOGIES.values(), ids=TOPOLOGIES)
+CASES = [
+    pytest.param(each, id=name, marks=() if name in ("rails", "meshes") else pytest.mark.slow)
+    for name, each in TOPOLOGIES.items()
+]
+each_topology = pytest.mark.parametrize("topology", CASES)
 
 
 def rebuilt(schedule):
@@ -111,12 +115,11 @@ def test_bound_then_ideal_then_calibrated(topology):
 @pytest.mark.parametrize(
     "topology",
     [
-        *TOPOLOGIES.values(),
-        tp.torus((4, 3)),
-        tp.fat_tree(8, 4),
-        *(ms.Topology(random_graph(seed)) for seed in (0, 5, 8)),
+        *CASES,
+        pytest.param(tp.fat_tree(8, 4), id="fat_tree"),
+        pytest.param(tp.torus((4, 3)), id="torus", marks=pytest.mark.slow),
+        *(pytest.param(ms.Topology(random_graph(s)), marks=pytest.mark.slow) for s in (0, 5, 8)),
     ],
-    ids=repr,
 )
 def test_a_slower_link_never_gives_a_faster_time(topology):
     def times(on):
