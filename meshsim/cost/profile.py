@@ -62,14 +62,14 @@ def profile(schedule: Schedule, placement: Placement) -> Profile:
     for (step, _, load), wait in zip(steps, waits, strict=True):
         for cut, repeat in enumerate([step.repeat] if chunks is None else chunks.tolist()):
             chunk = step.repeat / repeat / schedule.chunks
-            rows[cut].append(chunk * _merged(_in_lockstep(load, repeat)))
+            rows[cut].append(chunk * _in_lockstep(load, repeat))
             count[cut] += wait.moving and wait.moving + repeat - 1
         busiest = np.where(step.repeat * load.steady > heaviest, load.busiest, busiest)
         heaviest = np.maximum(heaviest, step.repeat * load.steady)
         added = wait.by_stage.sum(axis=0) * (1 if step.pipelined else step.repeat)
         path, circling = path + added, circling + wait.circles * added[REMOTE]
     merged = [_merged(np.vstack(each)) for each in rows]
-    loads = np.zeros((cuts, max(1, *map(len, merged)), kinds))
+    loads = np.zeros((cuts, max(map(len, merged)), kinds))
     for cut, each in enumerate(merged):
         loads[cut, : len(each)] = each
     wire, hops, remote_hops = path.tolist()
@@ -117,10 +117,10 @@ def _in_lockstep(load: StepLoad, repeat: int) -> Floats:
 
 def _merged(rows: Floats) -> Floats:
     """Add up the rows that are in proportion, since the same kind of link limits them all."""
+    if rows.shape[1] == 1 or np.count_nonzero(rows.any(axis=1)) < 2:
+        return np.array([rows.sum(axis=0)])
     total = rows.sum(axis=1)
     rows = np.compress(total > 0, rows, axis=0)
-    if len(rows) < 2:
-        return rows
     shares = rows @ np.sqrt(np.arange(rows.shape[1]) + np.pi) / total[total > 0]
     which = np.unique(shares.round(10), return_inverse=True)[1]
     return np.column_stack([np.bincount(which, column) for column in rows.T])

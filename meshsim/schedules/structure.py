@@ -30,15 +30,18 @@ def fan_in(steps: Sequence[Step], ranks: int) -> int:
                 chunks = send.count * step.repeat * (pattern.src != pattern.dst)
                 added += np.bincount(pattern.dst, chunks, ranks)[:ranks]
             else:
-                added[pattern.groups] += send.count * step.repeat * (pattern.groups.shape[1] - 1)
-    busiest = int(added.argmax())
+                peers = pattern.groups.shape[1] - 1
+                added[pattern.groups] += send.count * step.repeat * peers
+                most = max(most, 1 if pattern.shift_by_shift else peers)
+    busiest, first_turn = int(added.argmax()), np.zeros((1, 1), int)
     for _, sends in reducing:
-        listed = [send for send in sends if isinstance(send.pattern, Pairs)]
-        table = join([spell_send(send, 0, np.zeros((1, 1), int), busiest) for send in listed])
-        came = np.array([table.step, table.into])[:, table.src != table.dst]
-        most = max([most, *np.unique(came, axis=1, return_counts=True)[1].tolist()])
-        for pattern in (send.pattern for send in sends if isinstance(send.pattern, AllPairs)):
-            most = max(most, 1 if pattern.shift_by_shift else pattern.groups.shape[1] - 1)
+        arrivals: Counter[tuple[int, int]] = Counter()
+        for send in sends:
+            if isinstance(send.pattern, Pairs) and busiest in send.pattern.dst:
+                table = spell_send(send, 0, first_turn, busiest)
+                came = np.array([table.step, table.into])[:, table.src != table.dst]
+                arrivals.update(zip(*came.tolist(), strict=True))
+        most = max([most, *arrivals.values()])
     return most
 
 

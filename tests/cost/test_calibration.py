@@ -22,7 +22,7 @@ def built(name, large):
     return ms.hardware(name, nodes=(20 if "nvl72" in name else 3) if large else 1)
 
 
-@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("large", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MACHINES)
 def test_time_never_falls_with_size_and_never_beats_the_bound(name, large):
     machine = built(name, large)
