@@ -6,6 +6,8 @@ Names load on first use, so `import meshsim` costs next to nothing.
 import importlib
 from typing import TYPE_CHECKING
 
+from meshsim.support.lazy import load_name
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -179,11 +181,7 @@ else:
     def __getattr__(name: str) -> object:
         if name in _MODULES:
             return importlib.import_module(f"meshsim.{name}")
-        for module, names in _NAMES_BY_MODULE.items():
-            if name in names.split():
-                globals()[name] = getattr(importlib.import_module(f"meshsim.{module}"), name)
-                return globals()[name]
-        raise AttributeError(f"module 'meshsim' has no attribute {name!r}")
+        return load_name(__name__, name, _NAMES_BY_MODULE)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import numbers
+from collections import Counter
 from collections.abc import Iterable
 
 __all__ = [
@@ -87,6 +88,17 @@ def counted(count: int, noun: str) -> str:
     ('1 rank', '4,096 ranks')
     """
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listing(counts: Counter[str]) -> str:
+    """The commonest few of some names, with their counts.
+
+    >>> listing(Counter(sort=1, fft=2))
+    'fft (2), sort (1)'
+    """
+    named = [f"{name} ({count:,})" for name, count in counts.most_common(12)]
+    rest = len(counts) - len(named)
+    return ", ".join(named) + (f" and {rest:,} more" if rest else "")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -37,4 +37,4 @@ def test_there_is_no_circle_of_imports():
 
 def test_what_the_package_loads_by_name_it_also_imports_for_typing():
     by_name = {f"meshsim.{name}" for name in (*meshsim._MODULES, *meshsim._NAMES_BY_MODULE)}
-    assert by_name == set(imported_by("meshsim")) & FILES.keys()
+    assert by_name == set(imported_by("meshsim")) & FILES.keys() - {"meshsim.support.lazy"}

@@ -1,8 +1,10 @@
 """Reading and writing text files, with errors that name the file."""
 
+import gzip
 import json
 import os
 import uuid
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +12,8 @@ from typing import Any, TypeVar
 from meshsim.errors import FormatError, MeshsimError
 
 Saved = TypeVar("Saved")
+
+_GZIP = b"\x1f\x8b"
 
 
 def read_text(path: str | os.PathLike[str], limit: int, errors: str = "strict") -> str:
@@ -22,6 +26,26 @@ def read_text(path: str | os.PathLike[str], limit: int, errors: str = "strict") 
         raise FormatError(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise FormatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_unpacked(path: str | os.PathLike[str], limit: int) -> bytes:
+    """A plain or gzipped file's contents, if they are at most `limit` bytes."""
+    try:
+        if (size := os.path.getsize(path)) > limit:
+            raise FormatError(f"{path} is {size:,} bytes, and the limit is {limit:,}.")
+        if not (data := Path(path).read_bytes()).startswith(_GZIP):
+            return data
+        with gzip.open(path) as file:
+            data = file.read(limit + 1)
+    except EOFError:
+        raise FormatError(f"{path} is cut short: the gzip stops before its end.") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise FormatError(f"{path} is a damaged gzip ({error}).") from None
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}.") from None
+    if len(data) > limit:
+        raise FormatError(f"{path} unpacks past the limit of {limit:,} bytes.")
+    return data
 
 
 def read_json(path: str | os.PathLike[str], limit: int) -> Any:
@@ -59,13 +83,13 @@ def read_document(
         raise FormatError(f"{path}: {error}") from None
 
 
-def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Write beside `path` and then rename, so that a failure leaves the old file whole."""
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)

@@ -1,6 +1,7 @@
 """Who sent how much to whom, in an estimate, a simulation or a trace."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,8 +14,8 @@ from meshsim.topology import Topology
 from meshsim.units import format_size
 from meshsim.viz.canvas import require
 from meshsim.viz.labels import short
-from meshsim.workloads.traces import Trace
-from meshsim.workloads.traffic import calls_in
+from meshsim.workloads.traces import UNKNOWN_LINKS, Trace
+from meshsim.workloads.traffic import calls_in, measured_batches
 
 Priced: TypeAlias = Estimate | Simulation | Trace
 
@@ -37,11 +38,16 @@ def sent_in(priced: Priced, plot: str) -> Sent:
         nbytes = work.size * np.bincount(work.route, minlength=len(work.size))
         title = f"{schedule.collective} by {short(schedule.algorithm)}"
         return Sent(title, priced._topology, [Messages(priced._nodes, nbytes)])
-    calls = calls_in(priced._outcome.activities)
+    activities = priced._outcome.activities
+    calls = calls_in(activities)
     topologies = {each.estimate._placement.topology for each in calls}
+    if priced.events and not calls:
+        if plot == "link_load":
+            raise TopologyError(f"viz.link_load: {UNKNOWN_LINKS}")
+        topologies = {activities.run.priced.hardware.topology}
     if len(topologies) > 1:
         names = " and ".join(sorted(each.name for each in topologies))
         raise TopologyError(f"viz.{plot} draws one topology, and this trace ran on {names}.")
     title = f"a trace of {counted(len(priced.events), 'collective')}"
     batches = (batch for each in calls for batch in batches_of(*each[:3]))
-    return Sent(title, next(iter(topologies), None), batches)
+    return Sent(title, next(iter(topologies), None), chain(batches, measured_batches(activities)))

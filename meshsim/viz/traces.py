@@ -33,7 +33,7 @@ _SIZE_IN_A_NAME = re.compile(r" \([^(]*\)$")
 
 
 def timeline(trace: Trace, *, ax: Axes | None = None) -> Axes:
-    """Draw what each rank does over predicted time.
+    """Draw what each rank does over time.
 
     >>> import meshsim as ms
     >>> with ms.trace() as t:
@@ -79,8 +79,9 @@ def timeline(trace: Trace, *, ax: Axes | None = None) -> Axes:
     set_ticks(ax.yaxis, {y: short(bare_ranks(row.ranks.tolist())) for y, row in enumerate(rows)})
     legend(ax, {name: Patch(color=colors[name]) for name in shown})
     notes += ["Communication has the lower half of a row, since it overlaps."] * has_lanes
-    x = f"predicted time ({in_units(ax.xaxis, trace.time, format_time)})"
-    describe(ax, f"Timeline: predicted {format_time(trace.time)}", " ".join(notes), x, "ranks")
+    times = "measured" if trace.is_measured else "predicted"
+    x = f"{times} time ({in_units(ax.xaxis, trace.time, format_time)})"
+    describe(ax, f"Timeline: {times} {format_time(trace.time)}", " ".join(notes), x, "ranks")
     return ax
 
 

@@ -16,6 +16,10 @@ from meshsim.topology.network import Ints
 COMPUTE_STREAM = "compute"
 COMMUNICATION_STREAM = "communication"
 
+# What a delay's time is counted under.
+ON_HOST = "the host"
+LAUNCHING = "starting kernels"
+
 
 def checked_flops(flops: object) -> float:
     if not (isinstance(flops, numbers.Real) and 0 <= float(flops) < math.inf):
@@ -54,7 +58,9 @@ class Compute:
 
 @dataclass(frozen=True)
 class Delay:
-    """`amount` seconds that use no device, as the host's do. With none, it marks a wait."""
+    """`amount` seconds that compute nothing, such as the host's. With none, it marks a wait."""
+
+    purpose: str = ON_HOST
 
 
 @dataclass(frozen=True)
@@ -67,11 +73,13 @@ class Communicate:
     algorithm: str | Schedule = "auto"
     across_nodes: str | None = None  # the algorithm that NCCL is held to if a group spans nodes
     in_step: bool = True  # if not, a group on slower links does not hold up those that do the same
+    seconds: float | None = None  # a measured time, which it keeps; it is then on no link
     # The rest are for reports.
     axis: str | tuple[str, ...] = ()
     purpose: str | None = None  # what its time is counted under, if not its collective and axis
     site: str | None = None
     moved: int | None = None  # the payload of all groups, if shards are uneven
+    peers: tuple[int, ...] = ()  # the others, if it is only one rank's part of a collective
 
     @property
     def is_send(self) -> bool:
@@ -86,6 +94,8 @@ class Communicate:
         """What all devices together must receive, whatever the algorithm."""
         if self.moved is not None:
             return self.moved
+        if not nbytes:
+            return 0
         goal, total = self.goal(ranks), groups * nbytes
         match goal.collective:
             case "all_reduce":

@@ -9,14 +9,15 @@ import numpy as np
 
 from meshsim.cost.estimates import Estimate
 from meshsim.topology.network import Flags, Floats, Ints
-from meshsim.workloads.actions import Action, Communicate, Compute, Delay
+from meshsim.workloads.actions import LAUNCHING, ON_HOST, Action, Communicate, Compute, Delay
 from meshsim.workloads.engine import Run
 from meshsim.workloads.indices import alike, first_alike, numbered
 from meshsim.workloads.pricing import estimate_of
 from meshsim.workloads.timeline import Activity, Event, Span, title
 from meshsim_kernels.waits import NONE
 
-COMPUTE, HOST, IDLE = "compute", "the host", "waiting for other ranks"
+COMPUTE, HOST, IDLE = "compute", ON_HOST, "waiting for other ranks"
+AS_MEASURED = "as measured"
 
 _ROUNDING = 1e-10  # of the time so far: a shorter gap is no wait
 
@@ -42,18 +43,21 @@ class Activities:
         first_job, row = self.run.priced.first_job, self.run.row[tasks]
         return np.asarray(self.run.job[tasks] - first_job[row] + first_job[self.like[row]])
 
-    def estimate(self, row: int) -> Estimate:
+    def estimate(self, row: int) -> Estimate | None:
+        """None if it keeps a measured time."""
         priced, rows = self.run.priced, self.run.priced.rows
+        if priced.keeps_time[row]:
+            return None
         nbytes, placement = int(rows.amount[row]), priced.placement(rows.groups[row])
         if (key := (rows.action.item(row), nbytes, placement)) not in self._estimates:
-            self._estimates[key] = estimate_of(self._transfer(row), nbytes, placement)
+            self._estimates[key] = estimate_of(self.transfer(row), nbytes, placement)
         return self._estimates[key]
 
     def bytes_moved(self, row: int) -> int:
         """By one operation."""
         priced, part = self.run.priced, self.run.priced.rows.groups[row]
         origin = priced.program.groups[priced.parts[int(part)].origin]
-        whole = self._transfer(row).bytes_moved(int(priced.rows.amount[row]), *origin.shape)
+        whole = self.transfer(row).bytes_moved(int(priced.rows.amount[row]), *origin.shape)
         return whole * len(priced.groups[part]) // len(origin)
 
     def transfer_rows(self) -> Iterator[tuple[int, int]]:
@@ -66,7 +70,7 @@ class Activities:
     def bytes_by_purpose(self) -> Counter[str]:
         moved = Counter[str]()
         for row, count in self.transfer_rows():
-            moved[_purpose(self._transfer(row))] += count * self.bytes_moved(row)
+            moved[_purpose(self.transfer(row))] += count * self.bytes_moved(row)
         return moved
 
     def flops(self) -> float:
@@ -136,18 +140,23 @@ class Activities:
 
         The two add up to the run's time, or to that `within` two times. A moment counts for
         compute, or else for a transfer's purpose (those in `first` before others), or else for
-        the host, or else as idle.
+        a delay's purpose (the host last), or else as idle.
         """
         run, tasks = self.run, self.run.tasks_of(kind)
         tasks = tasks[run.end[tasks] > run.start[tasks]]
-        cuts = np.unique(np.concatenate([[0.0, run.time], run.start[tasks], run.end[tasks]]))
+        held_up = self._held_up(kind)
+        moments = [np.array([0.0, run.time]), run.start[tasks], run.end[tasks], *held_up]
+        cuts = np.unique(np.concatenate(moments))
         lengths = np.diff(np.clip(cuts, *(within or (0.0, run.time))))
         speed = run.priced.costs.speed[run.job[tasks]].min(initial=1.0)
 
-        def during(some: Ints) -> Flags:
-            begun, ended = (np.searchsorted(cuts, each[some]) for each in (run.start, run.end))
+        def between(start: Floats, end: Floats) -> Flags:
+            begun, ended = np.searchsorted(cuts, start), np.searchsorted(cuts, end)
             changes = np.bincount(begun, None, len(cuts)) - np.bincount(ended, None, len(cuts))
             return np.asarray(np.cumsum(changes)[:-1] > 0)
+
+        def during(some: Ints) -> Flags:
+            return between(run.start[some], run.end[some])
 
         transfers = tasks[self._transfers[tasks]]
         actions, which = numbered(run.priced.rows.action[run.row[transfers]])
@@ -159,12 +168,36 @@ class Activities:
             spent[purpose] = float(lengths @ (claimed & ~computing))
             lost[purpose] = float(lengths @ (claimed & computing) * (1 - speed))
             unclaimed &= ~claimed
-        idle, on_host = unclaimed & ~computing, during(tasks[self._delays[tasks]])
         spent[COMPUTE] = float(lengths @ computing) - sum(lost.values())
-        spent[HOST], spent[IDLE] = (float(lengths @ (idle & each)) for each in (on_host, ~on_host))
+        idle = unclaimed & ~computing
+        excused = idle & ~between(*held_up)
+        for purpose in dict.fromkeys([*(p for p in self._delay_actions if p != HOST), HOST]):
+            claimed = during(tasks[self.delays_for(purpose)[run.row[tasks]]]) & excused & idle
+            spent[purpose] = float(lengths @ claimed)
+            idle &= ~claimed
+        spent[IDLE] = float(lengths @ idle)
         return spent, lost
 
-    def _transfer(self, row: int) -> Communicate:
+    @cached_property
+    def _delay_actions(self) -> dict[str, int]:
+        actions = enumerate(self.run.priced.program.actions)
+        return {each.purpose: number for number, each in actions if isinstance(each, Delay)}
+
+    def delays_for(self, purpose: str) -> Flags:
+        """By row."""
+        return np.asarray(self.run.priced.rows.action == self._delay_actions.get(purpose, NONE))
+
+    def _held_up(self, kind: int) -> tuple[Floats, Floats]:
+        """From when to when a transfer that was launched waits for other ranks to launch theirs."""
+        if LAUNCHING not in self._delay_actions:
+            return np.empty(0), np.empty(0)
+        run, (earlier, later) = self.run, self.run.edges
+        tasks, is_launch = run.tasks_of(kind), np.zeros(len(run.end), bool)
+        is_launch[tasks] = self.delays_for(LAUNCHING)[run.row[tasks]]
+        waits = is_launch[earlier] & self._transfers[later]
+        return run.end[earlier[waits]], run.start[later[waits]]
+
+    def transfer(self, row: int) -> Communicate:
         action = self.run.priced.program.actions[self.run.priced.rows.action[row]]
         assert isinstance(action, Communicate)
         return action
@@ -211,16 +244,24 @@ class Activities:
 
     def _event(
         self, job: int
-    ) -> tuple[tuple[str, str | tuple[str, ...], int, str], tuple[int, Estimate, Ints, str | None]]:
+    ) -> tuple[
+        tuple[str, str | tuple[str, ...], int, str], tuple[int, Estimate | None, Ints, str | None]
+    ]:
         """The fields that come before an event's times, and those that come after."""
         priced = self.run.priced
         row, team = int(priced.job_row[job]), priced.costs.team[job]
-        action, estimate = self._transfer(row), self.estimate(row)
+        action, estimate = self.transfer(row), self.estimate(row)
         # Teams share the payload by their numbers of groups, in whole bytes that add up.
         total, count = self.bytes_moved(row), len(priced.groups[priced.rows.groups[row]])
         numbers = np.arange(count)[priced.symmetry.teams[team].which]
         moved = total // count * len(numbers) + int(np.count_nonzero(numbers < total % count))
-        what = action.collective, action.axis, estimate.nbytes, estimate.algorithm
+        nbytes = estimate.nbytes if estimate else int(priced.rows.amount[row])
+        what = (
+            action.collective,
+            action.axis,
+            nbytes,
+            estimate.algorithm if estimate else AS_MEASURED,
+        )
         return what, (moved, estimate, self.run.groups(team), action.site)
 
 

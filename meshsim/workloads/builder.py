@@ -193,7 +193,8 @@ class WorkloadBuilder:
         """The workload so far."""
         program = self._draft.program(self._ranks)
         require_known_rows(program.blocks[-1].after, len(self._draft))
-        return Workload(program._replace(sustained=self._sustained))
+        notes = dict.fromkeys(note for each in self._included for note in each.notes)
+        return Workload(program._replace(sustained=self._sustained, notes=tuple(notes)))
 
     def _hold(
         self,

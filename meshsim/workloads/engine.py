@@ -15,7 +15,7 @@ from meshsim.workloads.timeline import title
 from meshsim_kernels.engine import Costs, advance, begin, new_clocks
 from meshsim_kernels.heap import new_heap
 from meshsim_kernels.sharing import new_sharing
-from meshsim_kernels.waits import NONE, Operations, Waits, find_waits, new_waits
+from meshsim_kernels.waits import NONE, Indices, Operations, Waits, find_waits, new_waits
 
 MAX_WAITS = 8 * MAX_OPERATIONS
 
@@ -47,7 +47,7 @@ class Run:
             advance(costs, routes, waits, clocks, sharing, heap, _SLICE)
         self.start, self.end, self.cause = clocks.start, clocks.end, clocks.cause
         if self.end.min(initial=0) < 0:
-            raise self._deadlock(waits)
+            raise self._deadlock()
         self.time = float(self.end.max(initial=0))
 
     @cached_property
@@ -57,6 +57,12 @@ class Run:
     @cached_property
     def operation(self) -> Ints:
         return np.repeat(np.arange(len(self.priced.row_of)), np.diff(self._first_task))
+
+    @cached_property
+    def edges(self) -> tuple[Indices, Indices]:
+        """Each task of the second array waits for the one at its place in the first."""
+        waits = self._waits()
+        return waits.earlier[: waits.length[0]], waits.later[: waits.length[0]]
 
     def tasks_of(self, kind: int) -> Ints:
         """All that ranks of one kind take part in, in the order in which it was written."""
@@ -106,9 +112,9 @@ class Run:
         find_waits(ops, members, np.zeros((len(streams), priced.symmetry.kinds), np.int32), waits)
         return waits
 
-    def _deadlock(self, waits: Waits) -> DeadlockError:
+    def _deadlock(self) -> DeadlockError:
         """Each task that never ended waits for another such, so following those finds a circle."""
-        earlier, later = waits.earlier[: waits.length[0]], waits.later[: waits.length[0]]
+        earlier, later = self.edges
         stuck, awaits = self.end[earlier] < 0, np.full(len(self.end), NONE)
         awaits[later[stuck]] = earlier[stuck]
         task, path = int(self.end.argmin()), dict[int, int]()

@@ -11,8 +11,8 @@ from meshsim.errors import name_ranks
 from meshsim.support.tables import text_table
 from meshsim.topology import DeviceType
 from meshsim.units import format_time
-from meshsim.workloads.actions import AtPeak, Compute
-from meshsim.workloads.activity import COMPUTE, Activities
+from meshsim.workloads.actions import AtPeak, Communicate, Compute
+from meshsim.workloads.activity import COMPUTE, HOST, Activities
 from meshsim.workloads.engine import Run
 from meshsim.workloads.traffic import link_uses
 
@@ -34,13 +34,16 @@ class Section(NamedTuple):
 
 def sections(activities: Activities) -> list[Section]:
     """Those that have something to say."""
-    found = _spending(activities), _path(activities), _links(activities.run), _help(activities.run)
+    found = [_spending(activities), _path(activities), _links(activities.run)]
+    # A measured collective lasts as long as it waited, so it cannot be played again.
+    found += [] if activities.run.priced.hardware.is_measured else [what_would_help(activities)]
     return [section for section in found if section.rows]
 
 
 def bases(activities: Activities) -> list[str]:
     """What the predictions rest on, each said once."""
-    lines = basis_lines(activities.estimate(row) for row, _ in activities.transfer_rows())
+    estimates = (activities.estimate(row) for row, _ in activities.transfer_rows())
+    lines = [*activities.run.priced.program.notes, *basis_lines(filter(None, estimates))]
     by_device: dict[str, dict[str, None]] = {}
     for action, device in activities.run.priced.kernels:
         by_device.setdefault(device.name, {}).update(dict.fromkeys(_kernel_bases(action, device)))
@@ -79,7 +82,9 @@ def _spending(activities: Activities) -> Section:
     seconds.update({f"{COMPUTE} slowed by communication": sum(lost.values())})
     ranks = name_ranks(run.priced.hardware.devices[run.priced.symmetry.kind_of == kind].tolist())
     title = f"Where the time goes, on {ranks} (the last to end)"
-    return Section(title, ("spent on", "predicted", "share"), _shares(seconds, run.time), "<>>")
+    return Section(
+        title, ("spent on", run.priced.hardware.times, "share"), _shares(seconds, run.time), "<>>"
+    )
 
 
 def _path(activities: Activities) -> Section:
@@ -90,7 +95,7 @@ def _path(activities: Activities) -> Section:
     )
     for row in np.flatnonzero(by_row).tolist():
         seconds.update({run.name(row): by_row[row]})
-    header = ("operation", "predicted", "share")
+    header = ("operation", run.priced.hardware.times, "share")
     return Section("The critical path", header, _shares(seconds, run.time), "<>>")
 
 
@@ -107,17 +112,23 @@ def _links(run: Run) -> Section:
     )
 
 
-def _help(run: Run) -> Section:
+def what_would_help(activities: Activities) -> Section:
     """Play the run again with one thing changed. Collectives keep their algorithms."""
+    run = activities.run
     priced, costs = run.priced, run.priced.costs
-    computes, transfers = priced.rows_that(Compute)[priced.job_row], priced.is_transfer
     times = {}
-    for change, jobs, factor in (
-        ("compute twice as fast", computes, 0.5),
-        ("no latency or start-up in communication", transfers, 0.0),
-        ("no time on the host", ~(computes | transfers), 0.0),
+    for change, changed_rows, factor in (
+        ("compute twice as fast", priced.rows_that(Compute), 0.5),
+        (
+            "no latency or start-up in communication",
+            priced.rows_that(Communicate) & ~priced.keeps_time,
+            0.0,
+        ),
+        ("measured transfers twice as fast", priced.keeps_time, 0.5),
+        ("measured transfers that take no time", priced.keeps_time, 0.0),
+        ("no time on the host", activities.delays_for(HOST), 0.0),
     ):
-        if costs.seconds[jobs].any():
+        if costs.seconds[jobs := changed_rows[priced.job_row]].any():
             seconds = np.where(jobs, costs.seconds * factor, costs.seconds)
             times[change] = Run(priced, costs._replace(seconds=seconds)).time
     routers = [(topology._router, bundle) for topology, bundle in priced.links.examples]

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshsim.errors import ShardingError, TopologyError, counted
 from meshsim.sharding import Mesh
-from meshsim.topology import Topology
+from meshsim.topology import Topology, switch
 from meshsim.topology.network import Ints
 from meshsim.workloads.program import Program
 
@@ -19,9 +19,21 @@ class Hardware:
     topology: Topology
     devices: Ints  # by rank
     others: Mapping[int, Topology] = field(default_factory=dict)
+    is_measured: bool = False
+
+    @property
+    def times(self) -> str:
+        """What to call the times of a run."""
+        return "measured" if self.is_measured else "predicted"
 
     def under(self, groups: int) -> Topology:
         return self.others.get(groups, self.topology)
+
+
+def as_profiled(ranks: int, name: str, is_measured: bool) -> Hardware:
+    """For a workload in which every operation keeps its seconds, so that no link is used."""
+    stand_in = switch(ranks)._with(name=name)
+    return Hardware(stand_in, np.arange(ranks), is_measured=is_measured)
 
 
 def hardware_for(program: Program, on: Topology | Mesh) -> Hardware:

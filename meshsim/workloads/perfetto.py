@@ -12,19 +12,19 @@ from meshsim.workloads.timeline import Span, Timeline, timelines
 _MOST_RANKS_APART = 256  # past this, like ranks share a track
 
 
-def chrome_json(spans: Sequence[Span]) -> str:
-    """A process for each rank, with a thread for each kind of activity."""
+def chrome_json(spans: Sequence[Span], times: str) -> str:
+    """A process for each rank, with a thread for each activity. `times` says what those are."""
     tracks = timelines(spans)
     if sum(len(track.ranks) for track in tracks) <= _MOST_RANKS_APART:
         tracks = [Timeline(rank, each.spans) for each in tracks for rank in each.ranks[:, None]]
     # As on Linux, no two threads have one number, and that of a process means its main thread.
     tids = itertools.count(MAX_DEVICES)
-    entries = [entry for track in tracks for entry in _entries(track, tids)]
+    entries = [entry for track in tracks for entry in _entries(track, times, tids)]
     return json.dumps({"version": 1, "displayTimeUnit": "ns", "traceEvents": entries})
 
 
-def _entries(track: Timeline, tids: Iterator[int]) -> Iterator[dict[str, Any]]:
-    pid, title = int(track.ranks[0]), f"{name_ranks(track.ranks.tolist())} (predicted)"
+def _entries(track: Timeline, times: str, tids: Iterator[int]) -> Iterator[dict[str, Any]]:
+    pid, title = int(track.ranks[0]), f"{name_ranks(track.ranks.tolist())} ({times})"
     yield {"name": "process_name", "ph": "M", "pid": pid, "args": {"name": title}}
     # The spans of one thread must not overlap, so a busy kind gets further threads.
     threads: dict[int, tuple[str, int]] = {}
@@ -36,6 +36,6 @@ def _entries(track: Timeline, tids: Iterator[int]) -> Iterator[dict[str, Any]]:
         if tid not in threads:
             yield {"name": "thread_name", "ph": "M", **where, "args": {"name": span.kind}}
         threads[tid] = span.kind, end
-        times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
+        when = {"ts": start / 1e3, "dur": (end - start) / 1e3}
         details = {"args": {"flops": span.flops}} if span.flops else {}
-        yield {"name": span.name, "cat": span.kind, "ph": "X", **where, **times, **details}
+        yield {"name": span.name, "cat": span.kind, "ph": "X", **where, **when, **details}

@@ -41,7 +41,7 @@ def kernel_seconds(kernel: Kernel | AtPeak, device: DeviceType, sustained: bool)
     return timing.seconds(kernel, device, sustained)
 
 
-def _seconds(action: Compute, device: DeviceType, sustained: bool) -> float:
+def compute_seconds(action: Compute, device: DeviceType, sustained: bool) -> float:
     if action.optional and not (device.flops and device.memory_bandwidth):
         return sum(_by_known_rates(kernel, device) for kernel in action.kernels)
     return sum(kernel_seconds(kernel, device, sustained) for kernel in action.kernels)
@@ -92,6 +92,7 @@ class Priced:
         self._flows: dict[Hashable, tuple[int, Flow]] = {}
         self.kernels: list[tuple[Compute, DeviceType]] = []
         self.is_transfer = np.zeros(len(team), bool)
+        self.keeps_time = self._keep_measured_times()  # by row
         self._price_local_work(team)
         self._price_transfers()
 
@@ -151,7 +152,7 @@ class Priced:
         for i, (number, chip) in enumerate(divmod(n, len(chips)) for n in distinct.tolist()):
             action, device = program.actions[number], listed[chip][0]
             if isinstance(action, Compute) and action.kernels:
-                each[i] = _seconds(action, device, program.sustained)
+                each[i] = compute_seconds(action, device, program.sustained)
                 self.kernels.append((action, device))
         self._seconds[jobs] = self.rows.amount[row[jobs]] * each[which]
         self._speed[jobs] = 1 - np.array([lost for _, lost in listed])[chip_of]
@@ -162,8 +163,16 @@ class Priced:
         device = topology.device_type(self.hardware.devices[rank])
         return device, interference(topology, device, self.program.interference)
 
+    def _keep_measured_times(self) -> Flags:
+        given = [a.seconds if isinstance(a, Communicate) else None for a in self.program.actions]
+        seconds = np.array(given, float)[self.rows.action]
+        is_given = ~np.isnan(seconds)
+        jobs = np.flatnonzero(is_given[self.job_row])
+        self._seconds[jobs], self.is_transfer[jobs] = seconds[self.job_row[jobs]], True
+        return np.asarray(is_given)
+
     def _price_transfers(self) -> None:
-        rows = np.flatnonzero(self.rows_that(Communicate))
+        rows = np.flatnonzero(self.rows_that(Communicate) & ~self.keeps_time)
         singly = self._are_messages(rows)
         if singly.any():
             self._price_messages(rows[singly])

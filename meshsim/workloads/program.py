@@ -39,6 +39,7 @@ class Program(NamedTuple):
     devices: Ints | None = None  # where it was recorded, if not with rank r on device r
     sustained: bool = False
     interference: float | None = None  # in place of the device's
+    notes: tuple[str, ...] = ()  # what its source left open, and what was assumed
 
     def actions_that(self, kind: type) -> Flags:
         return np.array([isinstance(action, kind) for action in self.actions], bool)

@@ -27,11 +27,15 @@ img { max-width: 100% }
 
 def page(
     title: str,
+    is_measured: bool,
     figures: Mapping[str, str],
     chapters: Mapping[str, Sequence[Section | bytes | str]],
 ) -> str:
     """A chapter is made of tables, PNG pictures and sentences. All text is escaped."""
     title = html.escape(title)
+    origin = (
+        "measured by a profiler" if is_measured else "predicted by meshsim, and none is measured"
+    )
     cards = (f"<div><dt>{html.escape(k)}<dd>{html.escape(v)}</div>" for k, v in figures.items())
     links = (f'<a href="#part{i}">{html.escape(name)}</a>' for i, name in enumerate(chapters))
     body = (
@@ -43,7 +47,7 @@ def page(
             '<!doctype html><html lang="en"><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f'<link rel="icon" href="data:,"><title>{title}</title><style>{_STYLE}</style>',
-            f"<h1>{title}</h1><p>All times are predicted by meshsim, and none is measured.</p>",
+            f"<h1>{title}</h1><p>All times are {origin}.</p>",
             f"<dl>{''.join(cards)}</dl><nav>{' '.join(links)}</nav>",
             *body,
             "</html>\n",

@@ -150,10 +150,13 @@ def _adapted(action: Action, before: Ints, after: Ints, sources: Ints) -> Action
     if not isinstance(action, Communicate):
         return action
     if after.shape[1] == before.shape[1]:
-        return replace(action, moved=action.moved and action.moved * len(after) // len(before))
+        moved = action.moved and action.moved * len(after) // len(before)
+        return replace(action, moved=moved, peers=())
     if action.pairs is not None or not isinstance(action.algorithm, str):
         raise WorkloadError(
             f"a {action.collective} with its own pairs, sizes or schedule is written for "
             f"{before.shape[1]:,} ranks, and cannot be resized to {after.shape[1]:,}."
         )
-    return replace(action, root=action.root % after.shape[1], moved=None)
+    return replace(
+        action, root=action.root % after.shape[1], moved=None if action.moved else action.moved
+    )

@@ -26,7 +26,9 @@ class SteadyStep(NamedTuple):
 
 def has_operators(activities: Activities) -> bool:
     """Whether a host issued the work, operator by operator."""
-    return HOST_STREAM in activities.run.priced.program.texts
+    priced = activities.run.priced
+    texts = priced.program.texts
+    return HOST_STREAM in texts and texts.index(HOST_STREAM) in priced.rows.stream
 
 
 def _names(activities: Activities, tasks: Ints) -> Ints:

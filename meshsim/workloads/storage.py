@@ -1,6 +1,7 @@
 """The file format of a saved workload. docs/formats.md describes it."""
 
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -18,7 +19,7 @@ from meshsim.schedules.patterns import AllPairs, Pairs, Send, Step
 from meshsim.schedules.structure import unnamed_chunks
 from meshsim.support.files import read_document, write_atomically
 from meshsim.topology.network import MAX_DEVICES, Ints, device_count
-from meshsim.units import MAX_SIZE
+from meshsim.units import MAX_SIZE, parse_time
 from meshsim.workloads import actions
 from meshsim.workloads.actions import Action, AtPeak, Communicate, Compute, Delay, Hold, Repeat
 from meshsim.workloads.checks import (
@@ -43,7 +44,7 @@ def save(path: str | os.PathLike[str], program: Program) -> None:
     """One line for each action, set of groups and operation, for people to read and diff."""
     header = {"format": FORMAT, "version": VERSION} | {
         key: getattr(program, key)
-        for key in ("ranks", "axes", "devices", "sustained", "interference")
+        for key in ("ranks", "axes", "devices", "sustained", "interference", "notes")
     }
     encode = json.JSONEncoder(default=_as_json).encode
 
@@ -62,6 +63,15 @@ def save(path: str | os.PathLike[str], program: Program) -> None:
 
 def load(path: str | os.PathLike[str]) -> Program:
     return read_document(path, FORMAT, VERSION, MAX_FILE_BYTES, _program)
+
+
+@functools.lru_cache(maxsize=2**12)
+def action_as_json(action: Action) -> str:
+    return json.dumps(action, default=_as_json)
+
+
+def action_from_json(text: str) -> Action:
+    return _action(json.loads(text))
 
 
 def _rows(block: Block) -> Iterator[tuple[Any, ...]]:
@@ -128,9 +138,18 @@ def _program(document: dict[str, Any]) -> Program:
         devices,
         bool(document["sustained"]),
         None if lost is None else actions.checked_interference(lost),
+        tuple(checked_text(each, "a note") for each in document.get("notes", ())),
     )
+    return checked_program(program)
+
+
+def checked_program(program: Program) -> Program:
+    """For one whose parts came from a file."""
     if not program.blocks:
         raise WorkloadError("it has no blocks.")
+    for action in program.actions:
+        if isinstance(action, Communicate) and action.peers:
+            checked_groups(action.peers, program.ranks, "peers")
     for number, block in enumerate(program.blocks):
         _check_block(program, number, block)
     within_limit(program.lengths()[-1])
@@ -164,6 +183,8 @@ def _action(entry: dict[str, Any]) -> Action:
             return Hold(_counts(sizes, MAX_SIZE, "sizes"))
         case Repeat(block):
             return Repeat(whole_number(block, "a block", WorkloadError, 0))
+        case Delay(purpose):
+            return Delay(checked_text(purpose, "a delay's purpose"))
         case Communicate():
             return _communication(action)
     return action
@@ -177,7 +198,14 @@ def _communication(given: Communicate) -> Communicate:
         checked_text("" if text is None else text, "a name in an action")
     whole_number(given.moved or 0, "the bytes moved", WorkloadError, 0)
     pairs = None if given.pairs is None else tuple((src, dst) for src, dst in given.pairs)
-    action = dataclasses.replace(given, axis=axis, pairs=pairs, in_step=bool(given.in_step))
+    action = dataclasses.replace(
+        given,
+        axis=axis,
+        pairs=pairs,
+        in_step=bool(given.in_step),
+        seconds=None if given.seconds is None else parse_time(given.seconds),
+        peers=tuple(given.peers),
+    )
     if isinstance(action.algorithm, dict):
         return dataclasses.replace(action, algorithm=_outline(action, action.algorithm))
     return action
@@ -260,6 +288,8 @@ def _check_block(program: Program, number: int, block: Block) -> None:
 def _check_use(action: Action, groups: Ints, block: int) -> None:
     count, size = groups.shape
     if isinstance(action, Communicate):
+        if action.seconds is not None and action.moved is not None:
+            return  # nothing is worked out from its name
         if action.collective != "send":
             Goal.checked(action.collective, size, action.root, action.pairs)
         elif size != 2:

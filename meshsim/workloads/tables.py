@@ -12,26 +12,37 @@ _MOST_EVENTS_LISTED = 40
 _MOST_CLOCKS_LISTED = 16
 
 
-def event_table(events: Sequence[Event]) -> str:
-    """A row for each event or, if they are many, for each kind."""
+def event_table(events: Sequence[Event], times: str) -> str:
+    """A row for each event or, if they are many, for each kind. `times` says what those are."""
     if len(events) > _MOST_EVENTS_LISTED or any(event.site for event in events):
-        return text_table(*summary_rows(events))
+        return text_table(*summary_rows(events, times))
     rows = [
         (
             event.collective,
             axis_label(event.axis),
-            format_size(event.nbytes),
-            event.estimate._label,
+            _size(event),
+            _algorithm(event),
             format_time(event.time),
             str(event.bottleneck or "none"),
         )
         for event in events
     ]
-    header = ("collective", "axis", "size", "algorithm", "predicted", "limiting link")
+    header = ("collective", "axis", "size", "algorithm", times, "limiting link")
     return text_table(header, rows, "<<><><")
 
 
-def summary_rows(events: Sequence[Event]) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+def _size(event: Event) -> str:
+    is_known = event.nbytes or event.estimate or event.collective == "barrier"
+    return format_size(event.nbytes) if is_known else "unknown"
+
+
+def _algorithm(event: Event) -> str:
+    return event.estimate._label if event.estimate else event.algorithm
+
+
+def summary_rows(
+    events: Sequence[Event], times: str
+) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
     """Communication by group and call site. Calls and times are those of the busiest group."""
     kinds: dict[tuple[str, str, str], list[Event]] = defaultdict(list)
     for event in events:
@@ -47,24 +58,24 @@ def summary_rows(events: Sequence[Event]) -> tuple[tuple[str, ...], list[tuple[s
                 collective,
                 axis,
                 f"{max(map(len, by_group.values())):,}",
-                format_size(largest.nbytes),
-                largest.estimate._label,
+                _size(largest),
+                _algorithm(largest),
                 format_size(sum(event.bytes_moved for event in alike)),
                 format_time(max(map(sum, by_group.values()))),
                 site,
             )
         )
-    header = ("collective", "group", "calls", "largest", "algorithm", "moved", "predicted")
+    header = ("collective", "group", "calls", "largest", "algorithm", "moved", times)
     return (*header, "call site" if any(e.site for e in events) else ""), rows, "<<>><>><"
 
 
-def clock_table(spans: Sequence[Span]) -> str:
+def clock_table(spans: Sequence[Span], times: str) -> str:
     """Where each rank's time went. Ranks whose rows would read the same share one."""
     alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for timeline in timelines(spans):
         alike[tuple(map(format_time, timeline.clock()))] += timeline.ranks.tolist()
-    rows = [(name_ranks(ranks), *times) for times, ranks in alike.items()]
-    header = ("predicted for", "compute", "communication", "waiting", "ends at")
+    rows = [(name_ranks(ranks), *cells) for cells, ranks in alike.items()]
+    header = (f"{times} for", "compute", "communication", "waiting", "ends at")
     table = text_table(header, rows[:_MOST_CLOCKS_LISTED], "<>>>>")
     more = len(rows) - _MOST_CLOCKS_LISTED
     return f"{table}\n... and {more:,} more rows: see `clocks`." if more > 0 else table

@@ -32,8 +32,9 @@ def title(collective: str, axis: str | tuple[str, ...], nbytes: int | None = Non
 class Event:
     """One collective, in all the groups that run it at once, or messages that go together.
 
-    `start` and `end` are predicted seconds since the trace began. `groups` has a row of the
-    topology's ranks for each group. `site` is the line of a per-rank program that called it.
+    `start` and `end` are seconds since the trace began. `groups` has a row of the topology's ranks
+    for each group. `site` is the line of a per-rank program that called it. One that keeps the
+    time that a profile measured has no `estimate`, and `nbytes` is 0 if its size is unknown.
     """
 
     collective: str
@@ -43,7 +44,7 @@ class Event:
     start: float
     end: float
     bytes_moved: int
-    estimate: Estimate = field(compare=False, repr=False)
+    estimate: Estimate | None = field(compare=False, repr=False)
     groups: Ints = field(compare=False, repr=False)
     site: str | None = field(default=None, compare=False)
 
@@ -53,12 +54,12 @@ class Event:
 
     @property
     def bottleneck(self) -> Link | None:
-        return self.estimate.bottleneck
+        return self.estimate.bottleneck if self.estimate else None
 
 
 @dataclass(frozen=True)
 class Span:
-    """A stretch of predicted time in which `ranks`, of the topology, all do one thing.
+    """A stretch of time in which `ranks`, of the topology, all do one thing.
 
     `flops` is what each of them computes in it; on uneven shards, what the busiest does.
     """
@@ -76,7 +77,7 @@ class Span:
 
 
 class Clock(NamedTuple):
-    """One rank's predicted seconds. Asynchronous communication overlaps the other two."""
+    """One rank's seconds. Asynchronous communication overlaps the other two."""
 
     compute: float
     communication: float

@@ -25,6 +25,8 @@ from meshsim.workloads.workload import Workload
 
 _MOST_TASKS_DISPLAYED = 2**19  # past this a notebook shows text; `viz.timeline` still draws it
 
+UNKNOWN_LINKS = "A profile does not say which links were used. Predict its workload on a topology."
+
 
 class _Outcome:
     """A run, and what is worked out from it when first asked for."""
@@ -54,7 +56,10 @@ class _Outcome:
 
 
 class Trace:
-    """A workload, timed on some hardware. All times are predicted, and ranks are the topology's."""
+    """A workload, timed on some hardware. Ranks are the topology's.
+
+    All its times are predicted, unless it `is_measured`.
+    """
 
     def __init__(self, memory_limit: Quantity | None = None, *, sustained: bool = False) -> None:
         self._recorder = Recorder(memory_limit, bool(sustained))
@@ -74,8 +79,13 @@ class Trace:
         return self._outcome.workload
 
     @property
+    def is_measured(self) -> bool:
+        """Whether its times are those that a profiler saw."""
+        return self._hardware.is_measured
+
+    @property
     def time(self) -> float:
-        """The predicted seconds until the last rank is done."""
+        """The seconds until the last rank is done."""
         return self._outcome.run.time
 
     @property
@@ -131,7 +141,8 @@ class Trace:
     def traffic(self) -> Floats:
         """The bytes from each rank, by row, to each rank, under the algorithms that were priced.
 
-        A collective that reduces in a switch counts as its payload, spread evenly over its group.
+        A collective that reduces in a switch, or keeps a measured time, counts as its payload,
+        spread evenly over its group.
         """
         return self._outcome.traffic
 
@@ -147,7 +158,7 @@ class Trace:
 
     @property
     def memory_series(self) -> list[tuple[float, int]]:
-        """(predicted seconds, live bytes) on the device with the highest peak, at each change."""
+        """(seconds, live bytes) on the device with the highest peak, at each change."""
         return self._outcome.memory.series()
 
     def explain(self) -> str:
@@ -164,11 +175,13 @@ class Trace:
         sent: list[explanation.Section | bytes | str] = ["Nothing was communicated."]
         links = list(sent)
         if self.events:
-            sent = [explanation.Section("Collectives", *tables.summary_rows(self.events))]
+            rows = tables.summary_rows(self.events, self._hardware.times)
+            sent = [explanation.Section("Collectives", *rows)]
             links = ["The trace ran on several topologies, so no one network can be drawn."]
-            if len({event.estimate._placement.topology for event in self.events}) == 1:
+            priced = [event.estimate for event in self.events if event.estimate]
+            if len({estimate._placement.topology for estimate in priced}) <= 1:
                 sent.append(picture("traffic", self))
-                links = [picture("link_load", self)]
+                links = [picture("link_load", self) if priced else UNKNOWN_LINKS]
         chapters: dict[str, list[explanation.Section | bytes | str]] = {
             "Summary": [*self._verdicts(), *explanation.sections(activities)],
             "Timeline": [picture("timeline", self) if self.time else "Nothing takes time."],
@@ -178,20 +191,24 @@ class Trace:
             "What this rests on": [*explanation.bases(activities)]
             or ["The times that were given."],
         }
-        write_atomically(path, report.page(self._title, self._figures(), chapters))
+        page = report.page(self._title, self.is_measured, self._figures(), chapters)
+        write_atomically(path, page)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome trace JSON, which Perfetto opens. `workload.save` keeps the work itself."""
-        write_atomically(path, perfetto.chrome_json(self.spans))
+        write_atomically(path, perfetto.chrome_json(self.spans, self._hardware.times))
+
+    @property
+    def _hardware(self) -> Hardware:
+        return self._outcome.run.priced.hardware
 
     @property
     def _title(self) -> str:
-        topology = self._outcome.run.priced.hardware.topology
-        return f"{counted(self.workload.ranks, 'rank')} on {topology.name}"
+        return f"{counted(self.workload.ranks, 'rank')} on {self._hardware.topology.name}"
 
     def _figures(self) -> dict[str, str]:
         return {
-            "predicted time": format_time(self.time),
+            f"{self._hardware.times} time": format_time(self.time),
             "exposed communication": format_time(self.exposed_communication),
             "bytes moved": format_size(self.bytes_moved),
             **({"peak memory": format_size(peak)} if (peak := self.peak_memory) else {}),
@@ -202,15 +219,13 @@ class Trace:
         activities = self._outcome.activities
         fit = self._overflow()
         if steps.has_operators(activities) and not fit:
-            hardware = self._outcome.run.priced.hardware
-            if room := hardware.topology.device_type(
-                self._outcome.memory.fullest.devices[0]
-            ).memory:
+            fullest = self._outcome.memory.fullest.devices[0]
+            if room := self._hardware.topology.device_type(fullest).memory:
                 fit = [f"It fits in the device's {format_size(room)}."]
         return [*steps.steady_step_lines(activities), *fit, *steps.unmodelled_lines(activities)]
 
     def _overflow(self) -> list[str]:
-        topology = self._outcome.run.priced.hardware.topology
+        topology = self._hardware.topology
         for rank, peak in self.peak_memory_by_rank.items():
             if rank < topology.size and peak > (
                 (room := topology.device_type(rank).memory) or peak
@@ -224,12 +239,12 @@ class Trace:
         memory = [f"The fullest device peaks at {format_size(peak)}."] if peak else []
         if not self.spans:
             return "\n".join(memory) or "Nothing was traced."
-        lines = [tables.event_table(self.events)] if self.events else []
+        times = self._hardware.times
+        lines = [tables.event_table(self.events, times)] if self.events else []
         if any(span.kind != "communication" for span in self.spans):
-            lines += [""] * bool(lines) + [tables.clock_table(self.spans), ""]
-        lines.append(
-            f"Predicted {format_time(self.time)} in all, moving {format_size(self.bytes_moved)}."
-        )
+            lines += [""] * bool(lines) + [tables.clock_table(self.spans, times), ""]
+        moved = format_size(self.bytes_moved)
+        lines.append(f"{times.capitalize()} {format_time(self.time)} in all, moving {moved}.")
         activities = self._outcome.activities
         verdicts = self._verdicts() if steps.has_operators(activities) else []
         return "\n".join([*lines, *memory, *verdicts, *explanation.bases(activities)])
@@ -240,7 +255,7 @@ class Trace:
 
     def __repr__(self) -> str:
         events = counted(len(self.events), "collective")
-        return f"<Trace: {events}, predicted {format_time(self.time)}>"
+        return f"<Trace: {events}, {self._hardware.times} {format_time(self.time)}>"
 
 
 def predict(workload: Workload, on: Topology | Mesh) -> Trace:
@@ -262,9 +277,18 @@ def predict(workload: Workload, on: Topology | Mesh) -> Trace:
         raise WorkloadError(
             f"predict takes a Workload, from builder.build() or trace.workload, not {workload!r}."
         )
-    predicted = Trace()
-    predicted._known = 0, _Outcome(workload._program, hardware_for(workload._program, on))
-    return predicted
+    return played(workload._program, hardware_for(workload._program, on))
+
+
+def bases_of(trace: Trace) -> list[str]:
+    """What its times rest on, in sentences."""
+    return explanation.bases(trace._outcome.activities)
+
+
+def played(program: Program, hardware: Hardware) -> Trace:
+    result = Trace()
+    result._known = 0, _Outcome(program, hardware)
+    return result
 
 
 @contextlib.contextmanager

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from meshsim.cost.estimates import Estimate
-from meshsim.cost.messages import AllToAll, Batch, batches_of, bytes_by_pair
+from meshsim.cost.messages import AllToAll, Batch, Messages, batches_of, bytes_by_pair
 from meshsim.errors import WorkloadError
 from meshsim.topology import Link
 from meshsim.topology.network import Floats, Ints
+from meshsim.topology.routing import pairs_of
 from meshsim.workloads.activity import Activities
 from meshsim.workloads.engine import Run
 from meshsim.workloads.indices import runs
@@ -33,9 +34,11 @@ class LinkUse(NamedTuple):
 
 
 def calls_in(activities: Activities) -> list[Calls]:
+    """Those that were priced."""
     priced, found = activities.run.priced, dict[Hashable, Calls]()
     for row, count in activities.transfer_rows():
-        estimate = activities.estimate(row)
+        if not (estimate := activities.estimate(row)):
+            continue
         key = (part := priced.rows.groups[row]), estimate._option, estimate._cut
         before = found.get(key) or Calls(estimate, 0, priced.parts[part].which, 0)
         found[key] = before._replace(
@@ -43,6 +46,27 @@ def calls_in(activities: Activities) -> list[Calls]:
             moved=before.moved + count * activities.bytes_moved(row),
         )
     return list(found.values())
+
+
+def measured_batches(activities: Activities) -> Iterator[Batch]:
+    """A profile does not say who sent what, so the payload is spread evenly over the group."""
+    priced = activities.run.priced
+    for row, count in activities.transfer_rows():
+        if not (priced.keeps_time[row] and (moved := count * activities.bytes_moved(row))):
+            continue
+        action, devices = activities.transfer(row), priced.hardware.devices
+        groups = devices[priced.groups[priced.rows.groups[row]]]
+        if action.peers:
+            pairs = pairs_of(*np.broadcast_arrays(devices[list(action.peers)], groups))
+            yield Messages(pairs, np.full(len(pairs), moved / len(pairs)))
+        elif action.collective == "send" and groups.shape[1] == 2:
+            yield Messages(groups, np.full(len(groups), moved / len(groups)))
+        elif groups.shape[1] > 1:
+            yield _evenly(groups, moved)
+
+
+def _evenly(groups: Ints, moved: int) -> AllToAll:
+    return AllToAll(groups, moved / groups.size / (groups.shape[1] - 1))
 
 
 def traffic_matrix(activities: Activities) -> Floats:
@@ -58,10 +82,10 @@ def traffic_matrix(activities: Activities) -> Floats:
 def _between_ranks(activities: Activities) -> Iterator[Batch]:
     for estimate, nbytes, which, moved in calls_in(activities):
         if estimate._written.switches:  # a switch is no rank, so take the payload as sent directly
-            groups = estimate._placement.groups[which]
-            yield AllToAll(groups, moved / groups.size / (groups.shape[1] - 1))
+            yield _evenly(estimate._placement.groups[which], moved)
         else:
             yield from batches_of(estimate, nbytes, which)
+    yield from measured_batches(activities)
 
 
 def link_uses(run: Run) -> list[LinkUse]:

@@ -27,6 +27,11 @@ class Workload:
         """How many devices it needs."""
         return self._program.ranks
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Of one that was read from a file: what that left open, and what was assumed."""
+        return self._program.notes
+
     def resized(self, ranks: int, axis: str | ArrayLike | None = None) -> "Workload":
         """The same job, data parallel over more or fewer ranks. Sizes stay, as under DDP and FSDP.
 
@@ -45,6 +50,14 @@ class Workload:
         """Read a file that `save` wrote."""
         return cls(storage.load(path))
 
+    def __str__(self) -> str:
+        return "\n".join([repr(self), *self.notes])
+
     def __repr__(self) -> str:
         operations = counted(self._program.lengths()[-1], "operation")
         return f"<Workload: {operations} on {counted(self.ranks, 'rank')}>"
+
+
+def program_of(workload: Workload) -> Program:
+    """For the front ends that write a workload out in another format."""
+    return workload._program

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from cuda_model import Job
 
 import meshsim as ms
 from meshsim import P
@@ -200,3 +201,41 @@ def test_bad_input_is_one_line_on_standard_error(run, tmp_path, line, message):
 def test_the_installed_command_runs_outside_the_checkout(tmp_path):
     command = [sys.executable, "-m", "meshsim", "collective", "all_gather", "-e", "1K", "--json"]
     assert json.loads(subprocess.check_output(command, cwd=tmp_path))["rows"][0]["wrong"] == 0
+
+
+def blocking_all_reduces(gpu):
+    for _ in range(3):
+        gpu.kernel(400)
+        gpu.wait(gpu.collective("allreduce", 2**22, 100))
+
+
+def test_predict_explains_a_profile_and_answers_what_ifs(run, tmp_path):
+    job = Job(blocking_all_reduces, 2)
+    job.save(tmp_path / "job")
+    assert "measured time" in run("predict job")
+    assert run("predict job/rank0.json --json")["measured_time"] == pytest.approx(job.span)
+    faster = run("predict job --network 2 --json")
+    assert faster["predicted_time"] == pytest.approx(job.span - 150e-6, rel=0.01)
+    rows = run("predict job --hardware dgx-h100 --json")["collectives"]
+    alone = ms.estimate("all_reduce", "8MiB", ms.Mesh({"x": 2}, ms.hardware("dgx-h100"))).time
+    assert [row["ratio"] for row in rows] == pytest.approx([100e-6 / alone] * 3)
+    assert "keep their measured time" in run("predict job --hardware dgx-h100")
+
+    two_nodes = ms.hardware("dgx-h100", nodes=2).degrade("nic0.0", "leaf0.0", 0.1)
+    expected = ms.predict(ms.formats.read_kineto("job").workload.resized(16), two_nodes).time
+    line = "predict job --hardware dgx-h100 --ranks 16 --degrade nic0.0 leaf0.0 0.1 --json"
+    assert run(line)["predicted_time"] == expected
+    assert "needs --hardware" in run("predict job --ranks 16", status=2)
+    assert "only for HLO" in run("predict job --overlap", status=2)
+
+
+def test_predict_tells_hlo_and_chakra_by_themselves(run, tmp_path):
+    (tmp_path / "step").write_text(
+        "HloModule m, num_partitions=8\nENTRY %main {\n%x = f32[1024] parameter(0)\n"
+        "ROOT %y = f32[8192] all-gather(%x), replica_groups={}\n}\n"
+    )
+    ms.formats.write_chakra(ms.formats.read_hlo("step"), "trace")
+    expected = ms.estimate("all_gather", "32KiB", ms.hardware("dgx-h100")).time
+    for source in ("step", "trace", "trace.0.et"):
+        found = run(f"predict {source} --hardware dgx-h100 --json")
+        assert found["predicted_time"] == pytest.approx(expected)

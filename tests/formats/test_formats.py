@@ -158,14 +158,15 @@ def test_the_arguments_that_errors_name_settle_them(saved):
     assert formats.read_nccl_tests(path, nodes=1, devices_per_node=4) == rows(nodes=1, each=4)
 
 
-@pytest.mark.parametrize("read", [getattr(formats, name) for name in formats.__all__])
-def test_a_missing_or_huge_file_is_refused(tmp_path, read):
-    with pytest.raises(FormatError, match="cannot read"):
-        read(tmp_path / "big")
-    with (tmp_path / "big").open("wb") as file:
-        file.truncate(2**27)
+@pytest.mark.parametrize("name", [name for name in formats.__all__ if name.startswith("read_")])
+def test_a_missing_or_huge_file_is_refused(tmp_path, name):
+    read, path = getattr(formats, name), tmp_path / "big.0.et"
+    with pytest.raises(FormatError, match=r"cannot read|there are no Chakra files"):
+        read(path)
+    with path.open("wb") as file:
+        file.truncate(2**31)
     with pytest.raises(FormatError, match="limit"):
-        read(tmp_path / "big")
+        read(path)
 
 
 HEADER = "collective,nodes,devices_per_node,bytes,time_us\n"

@@ -1,0 +1,1 @@
+"""MLCommons' Chakra execution traces, which ASTRA-sim plays: a file of nodes for each rank."""

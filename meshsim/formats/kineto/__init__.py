@@ -1,0 +1,8 @@
+"""Reading what PyTorch's profiler wrote.
+
+`events` reads one rank's file, and `collectives` finds what each of its NCCL kernels did.
+`dependencies` works out what waited for what on that rank, and `matching` joins the ranks at their
+collectives. `writing` turns all that into workloads, which `profile` hands to the engine.
+
+Times are in microseconds, as in the files, until they are written down.
+"""
