@@ -78,7 +78,7 @@ def _degraded(topology: Topology, links: tuple[tuple[str, str, float], ...]) -> 
 @click.option("--step", type=click.IntRange(0), help="Of a profile: only this ProfilerStep.")
 @click.option("--network", type=float, help="Replay a profile, with transfers this much faster.")
 @click.option("--trips", type=click.IntRange(0), help="Of HLO: for loops that give no count.")
-@click.option("--overlap", is_flag=True, help="Of HLO: hide all communication that can be hidden.")
+@click.option("--overlap", is_flag=True, help="Of HLO: run collectives beside compute.")
 @options.save_option
 @options.trace_option
 @options.report_option

@@ -37,8 +37,8 @@ def read_hlo(
     """Read what `jitted.lower(...).compile().as_text()` gave, for a CPU, a GPU or a TPU.
 
     trips: how often to run a loop whose count the text does not give. None is once.
-    overlap: let every collective run beside the compute that does not need it. Otherwise only
-        those that the compiler made asynchronous do, and a CPU's compiler makes none so.
+    overlap: let every collective run beside the compute that does not need it, within one trip of
+        a loop. Otherwise only those that the compiler made asynchronous do, and a CPU's makes none.
 
     The workload's `notes` list what was undone or assumed. Raises FormatError if the text is cut
     short, or was not compiled.
@@ -178,7 +178,7 @@ class _Writer:
         if self._seen.total() and not (self._is_accelerators or self._overlap):
             yield (
                 "No collective overlaps compute, though an accelerator's compiler would hide some. "
-                "overlap=True hides all that it could."
+                "With overlap=True, each runs beside what does not need it."
             )
 
 

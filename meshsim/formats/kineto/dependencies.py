@@ -39,7 +39,8 @@ class Node:
     def waits_for(self, nodes: Iterable["Node"]) -> None:
         for node in nodes:
             self.after.append(node)
-            self.ready = max(self.ready, node.done)
+            if node.done > self.ready:
+                self.ready = node.done
         self.done = max(self.end, self.ready)
 
     @property

@@ -22,6 +22,7 @@ _CALLS = {"cuda_runtime", "Runtime", "cuda_driver"}
 _OPERATORS = {"cpu_op", "Operator", "user_annotation"}
 _NO_WORK = {"python_function", "gpu_user_annotation", "overhead", "Trace", "cpu_instant_event"}
 
+_BLANKED = bytes.maketrans(bytes(range(32)), b" " * 32)
 _OF_COLLECTIVES = ("nccl:", "record_param_comms", "c10d::")
 _STEP = re.compile(r"ProfilerStep ?#(\d{1,18})")
 
@@ -57,8 +58,8 @@ class Sync(msgspec.Struct, gc=False):
 
 
 class _Group(msgspec.Struct):
-    pg_name: str = ""
-    ranks: list[Rank] = []
+    pg_name: str | int = ""
+    ranks: list[Rank] | str = []  # text, in a trace that was asked for from outside the process
 
 
 class _Distributed(msgspec.Struct):
@@ -128,8 +129,8 @@ def stream_name(device: int | str, stream: int | str) -> str:
 
 def read_recording(path: Path) -> Recording | None:
     """None if the file is JSON of another kind."""
-    # The profiler does not always write names in valid UTF-8.
-    text = read_unpacked(path, MAX_FILE_BYTES).decode("utf-8-sig", "replace")
+    # The profiler copies names as they are, with control characters and bytes that are no UTF-8.
+    text = read_unpacked(path, MAX_FILE_BYTES).translate(_BLANKED).decode("utf-8-sig", "replace")
     try:
         file = msgspec.json.decode(text, type=_File | list[msgspec.Raw], strict=False)
         if not isinstance(file, _File) or file.trace_events is None:
@@ -152,7 +153,7 @@ def _recording(path: Path, file: _File, events: list[_Event]) -> Recording:
         path,
         info.rank,
         info.world_size,
-        {group.pg_name: group.ranks for group in groups},
+        {str(group.pg_name): group.ranks for group in groups if isinstance(group.ranks, list)},
         [device.name for device in file.device_properties],
         file.base_time_nanoseconds / 1000 + (first or 0.0),
     )

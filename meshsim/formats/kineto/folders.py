@@ -8,6 +8,7 @@ from typing import NamedTuple
 from meshsim.errors import FormatError
 from meshsim.formats.kineto.events import Recording, read_recording
 from meshsim.formats.kineto.matching import RankProfile
+from meshsim.support.garbage import collector_paused
 
 PathLike = str | os.PathLike[str]
 
@@ -18,6 +19,7 @@ class Job(NamedTuple):
     skipped: list[str]  # the folder's other JSON files
 
 
+@collector_paused()
 def read_job(source: PathLike | Iterable[PathLike], step: int | None) -> Job:
     is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
     paths = _paths(source)

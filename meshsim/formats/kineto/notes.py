@@ -69,5 +69,6 @@ def about_the_replay(
     if stalls := [gap for gap in gaps if gap > PROMPT]:
         yield (
             f"No wait explains {counted(len(stalls), 'stall')} of the GPU's streams, "
-            f"{format_time(sum(stalls) / 1e6)} in all. Each keeps its length."
+            f"{format_time(sum(stalls) / 1e6)} in all. Each keeps its length, since it may "
+            "be work that the profiler missed."
         )

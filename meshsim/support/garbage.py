@@ -1,0 +1,17 @@
+"""Python's collector of cycles, which costs more than the work when many objects are made."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For code that makes millions of objects and no cycles. It can also decorate a function."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
