@@ -9,6 +9,7 @@
 import math
 import numbers
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
@@ -48,6 +49,13 @@ _TIMES = {
 }
 
 
+def _is_finite(value: numbers.Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # a fraction
+        return False
+
+
 def _parse(value: Quantity, what: str, units: Mapping[str, int | Fraction]) -> Fraction:
     if isinstance(value, str) and (match := _QUANTITY.fullmatch(value.strip())):
         digits, unit = match.groups()
@@ -55,8 +63,9 @@ def _parse(value: Quantity, what: str, units: Mapping[str, int | Fraction]) -> F
             raise FormatError(f"cannot read the {what} {value!r}: {unknown('unit', unit, units)}")
         amount = Fraction(digits) * units.get(unit, 1)
     elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        amount = Fraction(int(value))
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
+        if abs(amount := Fraction(int(value))) > sys.float_info.max:
+            raise FormatError(f"a {what} of {int(value).bit_length():,} bits is too large.")
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value):
         amount = Fraction(float(value))
     else:
         raise FormatError(f"a {what} must be a finite number, with a unit if text, not {value!r}.")
@@ -67,7 +76,9 @@ def _parse(value: Quantity, what: str, units: Mapping[str, int | Fraction]) -> F
 
 def parse_size(value: Quantity) -> int:
     """Bytes. A bare "K", "M" or "G" is a power of 1024, as in nccl-tests."""
-    size = value if type(value) is int and value >= 0 else round(_parse(value, "size", _SIZES))
+    if type(value) is int and 0 <= value <= MAX_SIZE:
+        return value
+    size = round(_parse(value, "size", _SIZES))
     if size > MAX_SIZE:
         raise FormatError(f"the size {value!r} is past the limit of 2**63 - 1 bytes.")
     return size

@@ -13,6 +13,7 @@ from meshsim.cost.estimates import Estimate
 from meshsim.sharding import Mesh
 from meshsim.sharding.mesh import axis_names_in
 from meshsim.support.display import picture
+from meshsim.support.files import write_atomically
 from meshsim.topology import Topology, hardware, machine_names
 from meshsim.topology.calibration import FABRICS
 
@@ -84,7 +85,7 @@ def save_outputs(
 def save_plot(path: Path | None, plot: str, /, *arguments: Any, **options: Any) -> None:
     """If a plot was asked for, write what the function `plot` of `viz` draws."""
     if path is not None:
-        path.write_bytes(picture(plot, *arguments, kind=path.suffix[1:].lower(), **options))
+        write_atomically(path, picture(plot, *arguments, kind=path.suffix[1:].lower(), **options))
 
 
 def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:

@@ -63,7 +63,7 @@ def _records(path: str) -> Iterator[tuple[int, dict[str, str]]]:
                 start + reader.line_num,
             )
             if (
-                not any(cells)
+                not "".join(cells).strip("-:")  # empty, or the rule of a table in Markdown
                 or cells[0].startswith(("#", "```"))
                 or list(map(_column_name, cells)) == names
             ):

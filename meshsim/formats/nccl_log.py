@@ -19,7 +19,13 @@ _RANK = re.compile(
 _PROGRAM = re.compile(r"\b([a-z_]{1,30}?)_perf(?:_mpi)?\b")
 _HEADER = re.compile(r"\b(?:size|bytes)\s+(?:count|N)\s+type\b")
 _UNIT = re.compile(r"\(B\).*?\((us|ms|ns|s)\)")
-_FORCED = re.compile(r"NCCL_ALGO(?:=| set by environment to )[\"']?([\w,^]+)")
+# NCCL's own line, which is part of a run, and a shell's, which comes before one.
+_FORCED = re.compile(r"NCCL_ALGO set by environment to ([\w,^;:]+)")
+_ASSIGNED = re.compile(r"(\bexport\s.*?)?NCCL_ALGO=[\"']?([\w,^;:]*)|\bunset\s.*NCCL_ALGO")
+_FUSED = re.compile(r"agg iters: (\d{1,9})")
+_FOOTER = re.compile(r"Out of bounds values|Avg bus bandwidth")
+# What a launcher glues into a row, and the rules and emphasis of a table in Markdown or CSV.
+_INSERTED = re.compile(r"(?<=[\d.])\[\d+\]|[|*`]")
 _VERDICT = re.compile(r"Out of bounds values\s*:\s*\d+\s+(\w+)")
 # host:pid:tid [device] NCCL INFO ..., or the banner of a library, to the end of the line
 _DEBUG = re.compile(r":\d+:\d+ \[-?\d+\] (?:\S+ ){0,3}?NCCL (?:INFO|WARN|TRACE)|[NR]CCL version")
@@ -41,7 +47,7 @@ class Run:
 
     line: int
     program: str | None = None
-    forced: str | None = None  # NCCL_ALGO
+    forced: str | None = None  # NCCL_ALGO; empty once it is known to have none
     devices: dict[int, tuple[str, str]] = field(default_factory=dict)  # by rank: host and device
     split: bool = False  # its ranks were divided into groups
     unit: str = "us"
@@ -49,6 +55,33 @@ class Run:
     has_header: bool = False
     rows: list[Row] = field(default_factory=list)
     failed_at: int | None = None
+    has_ended: bool = False
+    width: int = 8  # of a row: its numbers, from the first time on
+    times_launches: bool = False  # -C: its times are those of the host's calls
+    fused: int = 1  # -m: each of its times is a share of so many calls in one group
+
+
+class _Shell:
+    """The NCCL_ALGO that the commands so far give to the next run."""
+
+    def __init__(self) -> None:
+        self._exported: str | None = None
+        self._once: str | None = None
+        self._has_run_a_command = False
+
+    def read(self, line: str, is_command: bool) -> None:
+        if is_command and self._has_run_a_command:  # the one before it printed nothing
+            self._once = None
+        self._has_run_a_command |= is_command
+        if found := _ASSIGNED.search(line):
+            if found[1] or found[2] is None:
+                self._exported = found[2]
+            else:
+                self._once = found[2]
+
+    def take(self) -> str | None:
+        once, self._once, self._has_run_a_command = self._once, None, False
+        return self._exported if once is None else once
 
 
 def _without_debug(line: str, hosts: Iterable[str]) -> str:
@@ -76,41 +109,75 @@ def _continue_table(run: Run, number: int, line: str) -> None:
     while cells and not _VALUE.fullmatch(cells[0]):
         cells.pop(0)  # a prefix that is not known here, such as a time stamp
     values = sum(bool(_VALUE.fullmatch(cell)) for cell in cells)
-    if run.rows and 0 < values == len(cells) <= 9 and len(run.rows[-1].cells) < 8:
+    if (
+        run.rows
+        and 0 < values == len(cells) <= run.width + 1
+        and len(run.rows[-1].cells) < run.width
+    ):
         run.rows[-1].cells += cells
     elif run.has_header and values >= 4 and values >= len(cells) / 2:
         run.rows.append(Row(number))
 
 
+def _plain(line: str) -> str:
+    line = (
+        re.sub(r'[,;"]', " ", line)
+        if re.search(r"([,;])(?:[^,;]*\1){5}", line) and "NCCL" not in line
+        else line
+    )
+    return _INSERTED.sub(" ", line)
+
+
 def split_runs(lines: Iterable[tuple[int, str]]) -> list[Run]:
-    runs, hosts = [Run(1)], set[str]()
+    runs, hosts, shell = [Run(1)], set[str](), _Shell()
     for number, raw in lines:
-        run, line = runs[-1], _without_debug(raw, hosts)
-        program, rank, forced = _PROGRAM.search(line), _RANK.search(line), _FORCED.search(raw)
+        run, line = runs[-1], _plain(_without_debug(raw, hosts))
+        program, rank = _PROGRAM.search(line), _RANK.search(line)
         header, halves = _HEADER.search(line), re.findall("out-of-place|in-place", line)
+        shell.read(raw, is_command=bool(program) and "Collective test" not in line)
         if program and "concluded" in line:
             run.program = run.program or program[1]
         elif row := _ROW.search(line):
+            if run.has_ended:
+                runs.append(run := _next_run(run, number, has_preamble=False))
+            if run.forced is None:
+                run.forced = shell.take() or ""
             run.rows.append(Row(number, int(row[1]), int(row[2]), row[3], _cells(row[4])))
-        elif verdict := _VERDICT.search(line):
-            run.failed_at = None if verdict[1] == "OK" else number
+        elif _FOOTER.search(line):
+            run.has_ended = bool(run.rows)
+            if verdict := _VERDICT.search(line):
+                run.failed_at = None if verdict[1] == "OK" else number
         elif program or rank or header or halves or "nThread" in line:
             if run.rows:
-                # A table with no preamble of its own is a further cycle of the same run.
-                again = Run(number, run.program, run.forced, run.devices, run.split)
-                runs.append(run := again if header or halves else Run(number))
+                runs.append(run := _next_run(run, number, has_preamble=not (header or halves)))
             if "nThread" in line:
-                run.devices = {}
+                fused = _FUSED.search(line)
+                run.devices, run.split, run.forced = {}, False, shell.take() or ""
+                run.fused = int(fused[1]) if fused else 1
             if rank:
                 run.devices[int(rank[1])] = (rank[3], " ".join(rank[4].split()))
                 run.split |= int(rank[2] or 0) > 0
                 hosts.add(rank[3])
+            if header:
+                run.times_launches, run.width = "cputime" in line, 16 if "i_min" in line else 8
             run.program = program[1] if program else run.program
             run.halves, run.has_header = tuple(halves) or run.halves, run.has_header or bool(header)
         elif unit := _UNIT.search(line):
             run.unit = unit[1]
-        elif "#" not in line:
+        elif "#" not in line and not run.has_ended:
             _continue_table(run, number, line)
-        if forced:
-            runs[-1].forced = forced[1].lower()
+        if forced := _FORCED.search(raw):
+            if runs[-1].has_ended:
+                shell.read(f"NCCL_ALGO={forced[1]}", is_command=False)
+            else:
+                runs[-1].forced = forced[1]
     return [run for run in runs if run.rows]
+
+
+def _next_run(last: Run, line: int, has_preamble: bool) -> Run:
+    """A table with no preamble is a further cycle of a run or, after its end, a new one like it."""
+    if has_preamble:
+        return Run(line)
+    if last.has_ended:
+        return Run(line, devices=dict(last.devices), split=last.split)
+    return Run(line, last.program, last.forced, last.devices, last.split, fused=last.fused)

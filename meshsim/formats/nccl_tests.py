@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from meshsim.cost.measurements import Measurement
 from meshsim.errors import FormatError, whole_number
+from meshsim.formats.nccl_json import run_of
 from meshsim.formats.nccl_log import ITEM_BYTES, Row, Run, split_runs
-from meshsim.formats.terminal import read_lines
+from meshsim.formats.terminal import MAX_FILE_BYTES, read_lines
 from meshsim.schedules.collectives import COLLECTIVES, PARTITIONED, bus_factor, checked_collective
 from meshsim.schedules.registry import algorithms
+from meshsim.support.files import read_json
 from meshsim.units import parse_time
 
 _MEASURED = [name for name in COLLECTIVES if name not in ("permute", "barrier")]
@@ -20,10 +22,17 @@ _BY_NCCL_ALGO = {"ring": "ring", "tree": "double_binary_tree", "nvlstree": "in_s
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _REDUCING = ("all_reduce", "reduce_scatter", "reduce")
 
-_RATE = r"(\d+\.\d+)"
-_HALF = rf"(\d+(?:\.\d*)?(?:e\+?\d\d?)?) {_RATE} {_RATE} (N/A|\d+|\d(?:\.\d+)?e[-+]\d+)(?!\S)"
-# The reduction and the root, in the layouts that have them, then out-of-place and in-place.
-_CELLS = re.compile(rf"(?:([a-z]\w*) )?(?:(-?\d+) )?{_HALF}(?: {_HALF})?")
+# A number that is too long for its column loses its fraction, and then takes an exponent.
+_RATE = r"(\d+\.\d+|\d{4,}|\de\+\d\d)"
+_NUMBER = r"\d+(?:\.\d*)?(?:e\+?\d\d?)?"
+_HALF = rf"({_NUMBER}) {_RATE} {_RATE} (N/A|\d+|\d(?:\.\d+)?e[-+]\d+)(?!\S)"
+# The reduction and the root, in the layouts that have them, then out-of-place and in-place. With
+# -I, four figures of single iterations stand between the two.
+_CELLS = re.compile(
+    rf"(?:([a-z]\w*) )?(?:(-?\d+) )?{_HALF}"
+    rf"(?:(?: {_NUMBER}){{4}}(?= \S+ \S+ \S+ \S+))?(?: {_HALF})?"
+)
+_IN_AN_EXPONENT = 1e6  # wrong elements. Old versions print a far smaller error that way.
 
 _SKIP = "Pass skip_bad_rows=True (--skip-bad-rows) to leave out such rows."
 _SHAPE = "Pass nodes= and devices_per_node= (--log-nodes and --log-devices-per-node)."
@@ -43,12 +52,13 @@ def _timing(row: Row, run: Run) -> Timing:
         raise ValueError("this row is cut short or garbled")
     op, root, time, algbw, busbw = found.groups()[:5]
     for wrong in (found[6], found[10] or ""):
-        if wrong.isdigit() and int(wrong):
+        if wrong not in ("", "N/A") and float(wrong) >= (1 if wrong.isdigit() else _IN_AN_EXPONENT):
             raise ValueError(f"this row failed its data check, with {wrong} wrong")
     seconds = parse_time(time + run.unit)
     expected = row.size / seconds / 1e9 if seconds else -1
     # Old versions print (n - 1) / n of the rate for some collectives.
-    if not 0.48 * expected - 0.01 <= float(algbw) <= 1.02 * expected + 0.01:
+    rounding = 1.06 if "e" in time else 1.02
+    if not 0.48 * expected - 0.01 <= float(algbw) <= rounding * expected + 0.01:
         raise ValueError(f"{row.size} bytes in {time} {run.unit} is not {algbw} GB/s")
     tells = float(algbw) >= max(1, 0.995 * expected)
     factor = float(busbw) / float(algbw) if tells else None
@@ -63,6 +73,12 @@ def _timings(path: str, run: Run, skip_bad_rows: bool) -> list[Timing]:
 
     if run.halves == ("in-place",):
         raise FormatError(f"{path}, line {run.rows[0].line}: this run has no out-of-place times.")
+    if run.times_launches or run.fused > 1:
+        fault = f"each time is a share of {run.fused} calls in one group. Run without -m"
+        if run.times_launches:
+            fault = "its times are cputime, which is only the time to launch. Run without -C"
+        refuse(run.rows[0].line, fault)
+        return []
     rows, timings = [row for row in run.rows if row.size or not row.dtype], []
     for row in rows:
         try:
@@ -135,6 +151,33 @@ def _collective(where: str, run: Run, ranks: int, timings: list[Timing], given: 
     return name
 
 
+def _forced(setting: str, collective: str) -> str:
+    """NCCL_ALGO is a list for all collectives, and then lists for single ones.
+
+    >>> [_forced("ring;allreduce:tree", name) for name in ("all_reduce", "all_gather")]
+    ['double_binary_tree', 'ring']
+    """
+    allowed = ""
+    for entry in filter(None, setting.lower().split(";")):
+        function, _, listed = entry.rpartition(":")
+        if function in ("", collective.replace("_", "")):
+            allowed = listed
+    forced = _BY_NCCL_ALGO.get(allowed)
+    return forced if forced and forced in algorithms(collective) else "auto"
+
+
+def _runs(path: str | os.PathLike[str]) -> list[Run]:
+    lines = read_lines(path)
+    if not re.match(r'\{\s*"', "".join(line.strip() for _, line in lines[:9])):
+        return split_runs(lines)
+    try:
+        return [run for run in [run_of(read_json(path, MAX_FILE_BYTES))] if run.rows]
+    except FormatError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise FormatError(f"{path} is not the JSON that nccl-tests writes ({error!r}).") from None
+
+
 def read_nccl_tests(
     path: str | os.PathLike[str],
     collective: str | None = None,
@@ -144,7 +187,7 @@ def read_nccl_tests(
     algorithm: str | None = None,
     skip_bad_rows: bool = False,
 ) -> list[Measurement]:
-    """The out-of-place times of every run in a log. Rows of size 0 are left out.
+    """The out-of-place times of every run in a log, or in -J's JSON, without rows of size 0.
 
     `collective` is for runs that do not name theirs. `nodes` and `devices_per_node` override the
     list of ranks, and `algorithm` overrides NCCL_ALGO. A row that is garbled or failed its data
@@ -155,7 +198,7 @@ def read_nccl_tests(
         None if count is None else whole_number(count, what, FormatError)
         for what, count in (("nodes", nodes), ("devices_per_node", devices_per_node))
     ]
-    runs, measurements = split_runs(read_lines(path)), []
+    runs, measurements = _runs(path), []
     for run in runs:
         if not (timings := _timings(str(path), run, skip_bad_rows)):
             continue
@@ -165,8 +208,7 @@ def read_nccl_tests(
         name = _collective(where, run, hosts * each, timings, given)
         if given not in (None, name) and all(other.program for other in runs):
             raise FormatError(f"{where}: this is a run of {name}, but collective= says {given}.")
-        forced = _BY_NCCL_ALGO.get(run.forced or "")
-        used = algorithm or (forced if forced and forced in algorithms(name) else "auto")
+        used = algorithm or _forced(run.forced or "", name)
         measurements += [
             Measurement(name, hosts, each, t.row.size, t.time, used, str(path)) for t in timings
         ]

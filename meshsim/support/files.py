@@ -1,11 +1,13 @@
 """Reading and writing text files, with errors that name the file."""
 
+import contextlib
 import gzip
 import json
 import os
+import shutil
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -53,6 +55,10 @@ def read_json(path: str | os.PathLike[str], limit: int) -> Any:
         return json.loads(read_text(path, limit))
     except json.JSONDecodeError as error:
         raise FormatError(f"{path}, line {error.lineno}: not JSON ({error.msg}).") from None
+    except FormatError:
+        raise
+    except ValueError:
+        raise FormatError(f"{path} has a number with too many digits to be read.") from None
     except RecursionError:
         raise FormatError(f"{path} nests too deeply to be read.") from None
 
@@ -83,17 +89,32 @@ def read_document(
         raise FormatError(f"{path}: {error}") from None
 
 
-def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Write beside `path` and then rename, so that a failure leaves the old file whole."""
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A file to write in place of `path`. If the block fails, an old file is left whole.
+
+    A pipe or a device has nothing to lose and must not be replaced, so that is written directly.
+    """
+    if Path(path).exists() and not Path(path).is_file():
+        yield Path(path)
+        return
     target = Path(path).resolve()
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    draft = target.with_name(f".{uuid.uuid4().hex}{Path(path).suffix[:16]}")
     try:
-        with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
+        draft.touch()
+        if target.exists():
+            target.open("ab").close()  # renaming would not ask whether it may be written
+            shutil.copymode(target, draft)
+        yield draft
+        with draft.open("ab") as file:
             os.fsync(file.fileno())
         os.replace(draft, target)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        raise (OSError(error.errno, error.strerror, str(path)) if error.errno else error) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)

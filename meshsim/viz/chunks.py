@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from meshsim.errors import ScheduleError, counted, whole_number
 from meshsim.schedules import Schedule
+from meshsim.support.files import replacing
 from meshsim.viz.canvas import as_diagram, axes_for, describe, offscreen, require
 from meshsim.viz.labels import Box, label_boxes, set_ticks, short
 from meshsim.viz.panels import Panels, panels_of
@@ -90,7 +91,10 @@ class _Animation(FuncAnimation):
     def save(self, filename: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         if not args and Path(filename).suffix.lower() == ".gif":
             options.setdefault("writer", "pillow")
-        super().save(Path(filename), *args, **options)
+        if Path(filename).suffix.lower().startswith(".htm"):  # its frames may be files of its name
+            return super().save(Path(filename), *args, **options)
+        with replacing(filename) as draft:
+            return super().save(draft, *args, **options)
 
     def __repr__(self) -> str:
         return "<An animation: save it, or let a notebook display it>"

@@ -205,7 +205,7 @@ def _add(found: Recording, event: _Event, start: float, end: float) -> None:
             )
         )
     elif category == "cuda_sync":
-        sync = msgspec.json.decode(event.args, type=Sync)
+        sync = msgspec.json.decode(event.args, type=Sync, strict=False)
         found.syncs[sync.correlation] = sync
     else:
         found.unknown[category] += 1
