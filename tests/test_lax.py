@@ -29,6 +29,18 @@ CALLS = {
     "pmin": lambda lax, a: lax.pmin(a, "y"),
     "axis_index": lambda lax, a: a * 0 + lax.axis_index(("y", "x")) + 10 * lax.axis_size("y"),
     "ppermute": lambda lax, a: lax.ppermute(a, "y", [(0, 2), (2, 1)]),
+    "axis_index times floats": lambda lax, a: a.astype("float32") * (lax.axis_index("y") + 1),
+    "axis_index before halves": lambda lax, a: -lax.axis_index("y") % 2 * a.astype("float16"),
+    "axis_index and a number": lambda lax, a: a.astype("float16") + 0.5 * lax.axis_index("x"),
+    "axis_index divided": lambda lax, a: a * (lax.axis_index("y") / 2),
+    "axis_index and bytes": lambda lax, a: a.astype("int8") + lax.axis_index("y"),
+    "psum of axis_index": lambda lax, a: a.astype("float32") * lax.psum(lax.axis_index("y"), "y"),
+    "pmax of a number": lambda lax, a: a.astype("float16") * lax.pmax(1.5, "y"),
+    "all_gather of numbers": lambda lax, a: lax.all_gather(1.5, "y") * a[0, 0, 0].astype("float32"),
+    "all_gather of an int": lambda lax, a: lax.all_gather(2, "y", to="varying"),
+    "pshuffle": lambda lax, a: lax.pshuffle(a, "y", [1, 2, 0]),
+    "pswapaxes": lambda lax, a: lax.pswapaxes(a, "y", 0),
+    "pcast": lambda lax, a: lax.pcast(a, "y", to="varying"),
     "ppermute of nothing": lambda lax, a: lax.ppermute(a, EVERY, []),
     "all_gather of two axes": lambda lax, a: lax.all_gather(a, ("y", "x")),
     "all_gather of none": lambda lax, a: lax.all_gather(a, ()),
@@ -116,6 +128,44 @@ def test_uneven_blocks_partial_sums_and_plain_arguments():
         [0, 10, 20, 30],
         60,
     ]
+
+
+def test_with_no_in_specs_each_argument_keeps_its_own():
+    x = ms.shard(np.arange(9), MESH, P("y"))
+    total = ms.shard_map(lambda a, b: lax.psum(a.sum() * b, "y"), mesh=MESH, out_specs=P())
+    assert np.asarray(total(x, 2)) == 72
+
+
+def test_blocks_are_cut_along_axis_names_alone():
+    x = ms.shard(np.arange(36).reshape(6, 6), MESH, P("x", "y"))
+    options = {"mesh": MESH, "out_specs": P(None, "y"), "axis_names": {"y"}}
+    centred = ms.shard_map(lambda a: a - a.sum(0), **options)(x)
+    np.testing.assert_array_equal(centred, np.asarray(x) - np.asarray(x).sum(0))
+    with pytest.raises(ShardingError, match="'x', which is not among axis_names"):
+        ms.shard_map(lambda a: a, in_specs=P("x"), **options)(x)
+
+
+def test_an_axis_index_is_still_an_integer():
+    def program(comm):
+        i = lax.axis_index("world")
+        i += 1
+        return "abc"[i], [0] * i, {1: "one", 2: "two"}[i], int(lax.pbroadcast(i, "world", 1))
+
+    assert ms.spmd(program, 2) == [("b", [0], "one", 2), ("c", [0, 0], "two", 2)]
+
+
+def test_ragged_all_to_all():
+    """JAX cannot run it on a CPU, so this is the example of its documentation."""
+    given = [
+        ([1, 2, 2], [0, 1], [1, 2], [0, 0], [1, 1]),
+        ([3, 4, 0], [0, 1], [1, 1], [1, 2], [2, 1]),
+    ]
+
+    def program(comm):
+        operand, *lists = given[comm.rank]
+        return lax.ragged_all_to_all(operand, [0] * 4, *lists, axis_name="world").tolist()
+
+    assert ms.spmd(program, 2) == [[1, 3, 0, 0], [2, 2, 4, 0]]
 
 
 def test_a_sharded_argument_is_resharded_and_that_is_traced():

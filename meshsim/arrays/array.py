@@ -112,12 +112,7 @@ class ShardedArray(Operators):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ShardingError("the global value of a sharded array is always a copy.")
-        tiling, buffer, whole = self._tiling, self._data(), uncut(self._tiling)
-        if tiling.pieces > 1:
-            tiling = tiling.with_spec(self.spec.update(unreduced=frozenset()))
-            buffer = piece_reducer(self._tiling, tiling, self._tiling.partial_axes, "sum")(buffer)
-            buffer.setflags(write=False)
-        value: NDArray[Any] = np.ndarray(self.shape, self.dtype, retiler(tiling, whole)(buffer))
+        value = global_value(self._tiling, self._data())
         return value if dtype is None else value.astype(dtype, copy=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -188,3 +183,13 @@ class _Shards(Sequence[Shard]):
 
     def __repr__(self) -> str:
         return f"<{len(self):,} shards of {self._array!r}>"
+
+
+def global_value(tiling: Tiling, buffer: Bytes) -> NDArray[Any]:
+    """A new array on the host, with any partial sums added up."""
+    if tiling.pieces > 1:
+        reduced = tiling.with_spec(tiling.spec.update(unreduced=frozenset()))
+        buffer = piece_reducer(tiling, reduced, tiling.partial_axes, "sum")(buffer)
+        buffer.setflags(write=False)
+        tiling = reduced
+    return np.ndarray(tiling.shape, tiling.dtype, retiler(tiling, uncut(tiling))(buffer))

@@ -1,7 +1,7 @@
 """`shard_map`: a function of blocks, mapped over a mesh as in JAX."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,9 @@ from meshsim.runtime.buffers import describe
 from meshsim.runtime.communicator import Communicator
 from meshsim.runtime.launch import require_plain_function, spmd
 from meshsim.runtime.pytrees import map_leaves, map_with_specs
+from meshsim.runtime.scalars import narrowed
 from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
+from meshsim.sharding.mesh import axis_names_in
 from meshsim.sharding.named_sharding import block_numbers
 from meshsim.sharding.spec import axes_of
 from meshsim.support.memory import as_native, raw_bytes
@@ -34,9 +36,10 @@ class _Mapped:
 def shard_map(
     f: Callable[..., Any] | None = None,
     mesh: Mesh | None = None,
-    in_specs: Any = None,
+    in_specs: Any = ...,
     out_specs: Any = None,
     *,
+    axis_names: Iterable[str] = (),
     check_vma: bool = True,
     seed: int | None = None,
 ) -> Callable[..., Any]:
@@ -48,38 +51,61 @@ def shard_map(
     6
 
     Arguments and results may be nested tuples, lists and dicts, and so may their specs. An
-    argument whose spec is None is passed as it is. Results are ShardedArrays. Along an axis that
-    its spec leaves out, a result must be the same on all devices; with `check_vma=False`, the
-    first device's is taken. With no `f`, it returns a decorator.
+    argument whose spec is None is passed as it is. With no `in_specs`, each ShardedArray keeps its
+    own spec. Results are ShardedArrays. Along an axis that its spec leaves out, a result must be
+    the same on all devices; with `check_vma=False`, the first device's is taken. With `axis_names`,
+    blocks are cut along those axes alone. With no `f`, it returns a decorator.
     """
     if not isinstance(mesh, Mesh) or out_specs is None:
-        raise ShardingError("shard_map needs mesh=, a Mesh, and in_specs= and out_specs=.")
+        raise ShardingError("shard_map needs mesh=, a Mesh, and out_specs=.")
+    manual = axis_names_in(
+        sorted([axis_names] if isinstance(axis_names, str) else axis_names), mesh.axis_names
+    )
     if f is None:
-        specs = {"in_specs": in_specs, "out_specs": out_specs}
+        specs = {"in_specs": in_specs, "out_specs": out_specs, "axis_names": manual}
         return functools.partial(shard_map, mesh=mesh, check_vma=check_vma, seed=seed, **specs)
     require_plain_function(f)
+    automatic = set(mesh.axis_names) - set(manual or mesh.axis_names)
 
     @functools.wraps(f)
     def mapped(*args: Any) -> Any:
-        placed = map_with_specs(functools.partial(_place, mesh), "args", in_specs, [args])
+        placed = map_with_specs(
+            functools.partial(_place, mesh, automatic), "args", in_specs, [args]
+        )
 
         def program(comm: Communicator) -> Any:
             return f(*map_leaves(functools.partial(_block, comm.rank), placed))
 
         results = spmd(program, mesh, seed=seed)
-        assemble = functools.partial(_assemble, mesh, check_vma)
+        assemble = functools.partial(_assemble, mesh, automatic, check_vma)
         return map_with_specs(assemble, "the result", out_specs, results)
 
     return mapped
 
 
-def _place(mesh: Mesh, path: str, spec: PartitionSpec | None, leaves: list[Any]) -> Any:
+def _own_spec(x: ShardedArray, automatic: set[str]) -> PartitionSpec:
+    cuts = (tuple(name for name in axes_of(entry) if name not in automatic) for entry in x.spec)
+    return PartitionSpec(*cuts, unreduced=x.spec.unreduced - automatic) if automatic else x.spec
+
+
+def _require_manual(mesh: Mesh, spec: PartitionSpec, automatic: set[str]) -> set[str]:
+    """The axes that a spec names."""
+    named = {*NamedSharding(mesh, spec).spec.unreduced, *(a for e in spec for a in axes_of(e))}
+    if strange := named & automatic:
+        raise ShardingError(f"{spec} names {min(strange)!r}, which is not among axis_names.")
+    return named
+
+
+def _place(mesh: Mesh, automatic: set[str], path: str, spec: Any, leaves: list[Any]) -> Any:
     (x,) = leaves
+    if spec is ...:
+        spec = _own_spec(x, automatic) if isinstance(x, ShardedArray) else None
     if spec is None:
         return x
     try:
+        _require_manual(mesh, spec, automatic)
         if not isinstance(x, ShardedArray):
-            return _Mapped(shard(x, mesh, spec))
+            return _Mapped(shard(narrowed(x), mesh, spec))
         x._data()
         if x.sharding == NamedSharding(mesh, spec):
             return _Mapped(x)
@@ -93,11 +119,11 @@ def _block(position: int, leaf: Any) -> Any:
 
 
 def _assemble(
-    mesh: Mesh, check: bool, path: str, spec: PartitionSpec, leaves: list[Any]
+    mesh: Mesh, automatic: set[str], check: bool, path: str, spec: PartitionSpec, leaves: list[Any]
 ) -> ShardedArray:
     try:
-        blocks = [as_native(leaf, ShardingError) for leaf in leaves]
-        named = {*NamedSharding(mesh, spec).spec.unreduced, *(a for e in spec for a in axes_of(e))}
+        blocks = [as_native(narrowed(leaf), ShardingError) for leaf in leaves]
+        named = _require_manual(mesh, spec, automatic)
         numbers = indices_of(block_numbers(mesh.shape, sorted(named)))
         first = np.unique(numbers, return_index=True)[1][numbers].tolist()
         for position, (block, holder) in enumerate(zip(blocks, first, strict=True)):

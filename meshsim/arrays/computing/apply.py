@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from meshsim.arrays.array import ShardedArray
+from meshsim.arrays.array import ShardedArray, global_value
 from meshsim.arrays.buffers import uninitialised
 from meshsim.arrays.computing.alignment import align
 from meshsim.arrays.computing.implicit import moved
-from meshsim.arrays.computing.operation import Operation
+from meshsim.arrays.computing.operation import Operation, accumulator
 from meshsim.arrays.tiling import Tiling
 from meshsim.arrays.tracking import record_kernel
 from meshsim.compute import Matmul, MemoryBound
@@ -38,7 +39,9 @@ def apply(
     placed, target = placed_operands(op, operands, out_spec)
     buffer = None
     if not any(x.is_abstract for x in placed):
-        buffer = map_blocks(local, [(x._tiling, x._data()) for x in placed], target)
+        is_pending = op.flops and op.linear_in and target.pieces > 1
+        compute = _pending_sum if is_pending else _computed
+        buffer = compute(local, placed, target)
     result = ShardedArray(placed[0].mesh, target, buffer)
     if ACTIVE.get():
         _record(op, placed, result)
@@ -76,6 +79,54 @@ def map_blocks(
         if (result := _block(target, buffer, block).data).size:
             result[...] = local(*(_block(t, data, t.block_of[position]) for t, data in sources))
     return buffer
+
+
+def _computed(
+    local: Callable[..., ArrayLike], operands: Sequence[ShardedArray], target: Tiling
+) -> Bytes:
+    return map_blocks(local, [(x._tiling, x._data()) for x in operands], target)
+
+
+def _pending_sum(
+    local: Callable[..., ArrayLike], operands: Sequence[ShardedArray], target: Tiling
+) -> Bytes:
+    """A result in parts, which add up to what the operation gives on whole operands.
+
+    With floats, (a + b) * c is a * c + b * c only if c is finite and nothing overflows or cancels.
+    Where that fails, the first part gets the whole value and the others zero. So neither the spec
+    nor the communication depends on the values.
+    """
+    if "float" not in target.dtype.name and target.dtype.kind != "c":
+        return _computed(local, operands, target)
+    with np.errstate(all="ignore"):  # only what goes wrong for the whole deserves a warning
+        buffer = _computed(local, operands, target)
+        parts = [_block(target, buffer, block) for block in np.unique(target.block_of).tolist()]
+        had_parts = any(x._tiling.pieces > 1 for x in operands)
+        if not had_parts and all(np.isfinite(part.data).all() for part in parts):
+            return buffer
+        total = global_value(target, buffer)
+    whole = np.empty(target.shape, target.dtype)
+    whole[...] = local(
+        *(Block(np.asarray(x), tuple(map(slice, [0] * x.ndim, x.shape))) for x in operands)
+    )
+    wrong = _differ(total, whole)
+    for number, (data, where) in enumerate(parts if wrong.any() else ()):
+        np.copyto(
+            data,
+            whole[where] if number < len(target.indices) else data.dtype.type(0),
+            where=wrong[where],
+        )
+    return buffer
+
+
+def _differ(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.bool_]:
+    """By more than rounding: two steps of a narrow float, or half the digits of a wide one."""
+    step, dtype = float(ml_dtypes.finfo(found.dtype).eps), accumulator(found.dtype)
+    tolerance = step**0.5 if dtype == found.dtype else 2 * step
+    with np.errstate(all="ignore"):
+        return np.asarray(
+            ~np.isclose(found.astype(dtype), expected.astype(dtype), tolerance, 0, True)
+        )
 
 
 def _block(tiling: Tiling, buffer: Bytes, block: int) -> Block:

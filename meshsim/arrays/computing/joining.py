@@ -32,6 +32,8 @@ from meshsim.topology.network import Ints
 from meshsim.workloads.recording import ACTIVE
 from meshsim_kernels.jit import Bytes
 
+MAX_SECTIONS = 2**16
+
 _EVERYWHERE = -1  # in place of a block's number: every device of the group has these elements
 
 
@@ -54,10 +56,14 @@ def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> ShardedArray:
 def array_split(ary: ShardedArray, indices_or_sections: Any, axis: int = 0) -> list[ShardedArray]:
     d = checked_dimension("split", ary, axis)
     if isinstance(indices_or_sections, numbers.Number):
-        sections = whole_number(indices_or_sections, "the number of sections", ShardingError)
+        sections = whole_number(
+            indices_or_sections, "the number of sections", ShardingError, 1, MAX_SECTIONS
+        )
         each, longer = divmod(ary.shape[d], sections)
         indices_or_sections = [i * each + min(i, longer) for i in range(1, sections)]
-    bounds = itertools.pairwise([None, *indices_or_sections, None])
+    if len(cuts := list(itertools.islice(indices_or_sections, MAX_SECTIONS))) == MAX_SECTIONS:
+        raise ShardingError(f"split makes at most {MAX_SECTIONS:,} sections, each an array.")
+    bounds = itertools.pairwise([None, *cuts, None])
     return [join("split", [Part(ary, slice(*pair))], d) for pair in bounds]
 
 
