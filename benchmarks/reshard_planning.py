@@ -31,16 +31,16 @@ def plan_times(mesh, pairs):
 print_machine()
 specs, rng = all_specs(AXES, len(SHAPE)), random.Random(0)
 pairs = [rng.sample(specs, 2) for _ in range(PAIRS)]
-rows, medians = [], []
+rows, tails = [], []
 for name, build in MACHINES.items():
     plan_times(ms.Mesh(AXES, build()), pairs[:5])  # loads the kernels
     # A topology remembers the routes and prices of earlier plans, so the first plan costs most.
     first = [plan_times(ms.Mesh(AXES, build()), [pair])[0] for pair in pairs[:20]]
     mesh = ms.Mesh(AXES, build())
     new, repeated = plan_times(mesh, pairs), plan_times(mesh, pairs)
-    medians.append(statistics.median(new))
+    tails.append(np.percentile(new, 90))
     times = (statistics.median(first), *np.percentile(new, [50, 90, 100]), np.median(repeated))
     rows.append((name, *map(format_time, times)))
 header = ("topology", "first plan", "new pair: median", "90th percentile", "slowest", "repeated")
 print(text_table(header, rows, "<>>>>>"))
-verdict("slowest median, ms", 1e3 * max(medians), 100, at_most=True)
+verdict("slowest 90th percentile, ms", 1e3 * max(tails), 100, at_most=True)

@@ -30,6 +30,14 @@ class Routes(NamedTuple):
     latency: Floats  # of its slowest path; infinite if it has none
 
 
+class Torus(NamedTuple):
+    """A network that is none has no dimensions."""
+
+    shape: Ints  # by dimension: its extent, and whether it wraps
+    coordinates: Ints  # by node and dimension
+    links: Ints  # by node, dimension, and up or down; negative unless there is exactly one
+
+
 @helper
 def append(routes: Routes, route: int, link: int, share: float) -> None:
     """Add a link to the last route."""
@@ -64,18 +72,14 @@ def _draw(seed: int, src: int, dst: int, node: int) -> float:
 
 
 @subroutine
-def _walk_torus(graph: Graph, shape: Ints, ends: Ints, seed: int, routes: Routes, i: int) -> bool:
+def _walk_torus(graph: Graph, torus: Torus, ends: Ints, seed: int, routes: Routes, i: int) -> bool:
     """Correct one coordinate after another. False if a link on the way is missing."""
-    node, dst = ends[0], ends[1]
-    stride = 1
-    for extent in shape[:, 0]:
-        stride *= extent
+    node, dst, length = ends[0], ends[1], routes.starts[i]
     routes.latency[i] = 0.0
-    for dimension in range(len(shape)):
-        extent, wraps = shape[dimension, 0], shape[dimension, 1]
-        stride //= extent
-        here, there = node // stride % extent, dst // stride % extent
-        ahead = (there - here) % extent
+    for dimension in range(len(torus.shape)):
+        extent, wraps = torus.shape[dimension, 0], torus.shape[dimension, 1]
+        here, there = torus.coordinates[node, dimension], torus.coordinates[dst, dimension]
+        ahead = there - here + extent * (there < here)
         if ahead == 0:
             continue
         up = 1.0 if there > here else 0.0  # the share that goes towards higher coordinates
@@ -83,23 +87,24 @@ def _walk_torus(graph: Graph, shape: Ints, ends: Ints, seed: int, routes: Routes
             up = 1.0 if 2 * ahead < extent else 0.0 if 2 * ahead > extent else 0.5
         if up == 0.5 and seed != SPREAD:
             up = 1.0 if _draw(seed, ends[0], dst, node) < 0.5 else 0.0
-        slowest = 0.0
-        for direction, share in ((1, up), (-1, 1.0 - up)):
-            position, delay = here, 0.0
-            while share > 0 and position != there:
-                tail = node + (position - here) * stride
-                position = (position + direction) % extent
-                head, found = node + (position - here) * stride, 0
-                for j in range(graph.starts[0, tail], graph.starts[0, tail + 1]):
-                    if graph.far_end[0, graph.links[0, j]] == head:
-                        link, found = graph.links[0, j], found + 1
-                if found != 1 or not (head == dst or graph.forwards[head]):
+        slowest, origin = 0.0, node
+        for way in range(2):
+            share, delay = 1.0 - up if way else up, 0.0
+            if share == 0:
+                continue
+            node = origin
+            for _ in range(extent - ahead if way else ahead):
+                link = torus.links[node, dimension, way]
+                if link < 0:
                     return False
-                append(routes, i, link, share)
-                delay += graph.latency[link]
+                node = graph.far_end[0, link]
+                if not (node == dst or graph.forwards[node]):
+                    return False
+                routes.links[length], routes.shares[length] = link, share
+                length, delay = length + 1, delay + graph.latency[link]
             slowest = max(slowest, delay)
         routes.latency[i] += slowest
-        node += (there - here) * stride
+    routes.starts[i + 1] = length
     return True
 
 
@@ -165,21 +170,21 @@ def _pick_one_path(
 
 @lean_kernel
 def find_routes(
-    graph: Graph, search: Search, torus: Ints, pairs: Ints, seed: int, routes: Routes, first: int
+    graph: Graph, search: Search, torus: Torus, pairs: Ints, seed: int, routes: Routes, first: int
 ) -> int:
     """Route `pairs` from `first` on until `routes` might overflow, and return where it stopped.
 
-    `torus` has a row (extent, wraps) for each dimension, or no rows. A spread route lists each
-    link after those that lead to it.
+    A spread route lists each link after those that lead to it.
     """
     for i in range(first, len(pairs)):
         if routes.starts[i] + len(graph.toll) > len(routes.links):
             return i
         ends = pairs[i]
         routes.starts[i + 1], routes.latency[i] = routes.starts[i], 0.0
-        if ends[0] == ends[1] or (len(torus) and _walk_torus(graph, torus, ends, seed, routes, i)):
+        if ends[0] == ends[1]:
             continue
-        routes.starts[i + 1] = routes.starts[i]
+        if len(torus.shape) and _walk_torus(graph, torus, ends, seed, routes, i):
+            continue
         latency = _meet(graph, search, ends, seed)
         routes.latency[i] = latency if seed == SPREAD or latency == np.inf else 0.0
         for side in range(2):

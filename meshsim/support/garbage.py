@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For code that makes millions of objects and no cycles. It can also decorate a function."""
+    """For code that makes many objects and few cycles. It can also decorate a function."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

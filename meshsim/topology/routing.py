@@ -14,7 +14,7 @@ from meshsim.errors import TopologyError
 from meshsim.topology.network import Flags, Floats, Ints, Network
 from meshsim_kernels.capacity import weigh_paths
 from meshsim_kernels.loads import add_loads
-from meshsim_kernels.routes import SPREAD, Routes, find_routes
+from meshsim_kernels.routes import SPREAD, Routes, Torus, find_routes
 from meshsim_kernels.search import Graph, explore, load_all_pairs, new_search
 
 MAX_ROUTE_LINKS = 2**26  # links crossed by all the routes of one step
@@ -118,6 +118,22 @@ class Router:
         return float(latency.max())
 
 
+def _torus_of(network: Network) -> Torus:
+    shape = np.array(network.torus, np.int64).reshape(-1, 2)
+    if not len(shape):
+        return Torus(shape, np.empty((0, 0), np.int64), np.empty((0, 0, 2), np.int64))
+    nodes = len(network.names)
+    grid = np.arange(network.devices).reshape(shape[:, 0])
+    neighbours = [[np.roll(grid, -step, d).ravel() for step in (1, -1)] for d in range(len(shape))]
+    wanted = grid.reshape(-1, 1, 1) * nodes + np.transpose(neighbours, (2, 0, 1))
+    ends = np.append(network.tail * nodes + network.head, nodes**2)  # the last matches none
+    known, link, copies = np.unique(ends, return_index=True, return_counts=True)
+    place = np.searchsorted(known, wanted)
+    links = np.where((known[place] == wanted) & (copies[place] == 1), link[place], -1)
+    coordinates = np.indices(grid.shape).reshape(len(shape), -1).T
+    return Torus(shape, np.ascontiguousarray(coordinates), np.ascontiguousarray(links))
+
+
 class SearchRouter(Router):
     """Works on every network. Each link is a bundle of its own."""
 
@@ -126,7 +142,7 @@ class SearchRouter(Router):
         toll = network.is_kind("pcie").astype(np.int64)
         self._graph = graph_of(network.tail, network.head, toll, network.latency, network.forwards)
         self._seed = SPREAD if seed is None else seed
-        self._torus = np.array(network.torus, np.int64).reshape(-1, 2)
+        self._torus = _torus_of(network)
         self._links_differ = bool(len(self.bandwidth) and np.ptp(self.bandwidth))
 
     def routes(self, pairs: Ints) -> Routes:
@@ -144,8 +160,9 @@ class SearchRouter(Router):
                     f"and the limit is {MAX_ROUTE_LINKS:,}."
                 )
             room += len(self.bandwidth)
-            links, shares = np.resize(routes.links, room), np.resize(routes.shares, room)
-            routes = routes._replace(links=links, shares=shares)
+            larger, used = empty_routes(0, room), routes.starts[done]
+            larger.links[:used], larger.shares[:used] = routes.links[:used], routes.shares[:used]
+            routes = routes._replace(links=larger.links, shares=larger.shares)
         if self._seed == SPREAD and self._links_differ:
             weigh_paths(self._graph, self.bandwidth, self.network.nominal, pairs, routes)
         return routes
@@ -156,7 +173,7 @@ class SearchRouter(Router):
     def _in_aggregate(self, groups: Ints) -> tuple[Floats, float] | None:
         if self._seed != SPREAD or groups.shape[1] <= 16:
             return None
-        if len(self._torus) < 2:  # along one dimension, dimension order changes nothing
+        if len(self.network.torus) < 2:  # along one dimension, dimension order changes nothing
             return self._all_pairs_by_source(groups)
         if not self._is_whole_torus():
             return None
@@ -197,18 +214,19 @@ class SearchRouter(Router):
 
         On the way, a flow has its destination's earlier coordinates and its source's later ones.
         """
+        from scipy import sparse
+
+        def counts(places: Ints) -> "sparse.csr_array":
+            """By group and place, how many members are there."""
+            group = np.repeat(np.arange(len(groups)), groups.shape[1])
+            return sparse.csr_array((np.ones(groups.size), (group, places.ravel())))
+
         span = self.network.devices
         for extent, _ in self.network.torus:
             stride = span // extent
-            pairs, amounts = [], []
-            for group in groups:
-                src, senders = np.unique(group[:, None] % span, return_counts=True)
-                dst, receivers = np.unique(group // stride * stride, return_counts=True)
-                pairs.append(
-                    pairs_of(dst // span * span + src[:, None], dst + src[:, None] % stride)
-                )
-                amounts.append(np.outer(senders, receivers).ravel().astype(float))
-            yield np.concatenate(pairs), np.concatenate(amounts)
+            flows = (counts(groups // stride).T @ counts(groups % span)).tocoo()
+            dst, src = flows.row.astype(np.int64) * stride, flows.col
+            yield pairs_of(dst // span * span + src, dst + src % stride), flows.data
             span = stride
 
     def path(self, src: int, dst: int) -> list[int]:

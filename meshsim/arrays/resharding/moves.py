@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from meshsim.arrays.resharding.request import Cuts, Request, Stage, appended
@@ -31,6 +31,8 @@ class Graph:
     def __init__(self, request: Request) -> None:
         self.request = request
         self._order = {name: i for axes in request.cuts for i, name in enumerate(axes)}
+        self._gathered: dict[Cuts, list[tuple[Kind, Axes, Cuts]]] = {}
+        self._aims: dict[Axes, tuple[Axes, dict[int, Axes]]] = {}
 
     def is_goal(self, stage: Stage) -> bool:
         request = self.request
@@ -122,33 +124,33 @@ class Graph:
 
     def _gathers(self, stage: Stage) -> Iterator[Move]:
         """Minor axes leave their dimensions: for good, or for other dimensions."""
-        for depths in self._depths(stage.cuts) if stage.arrived else ():
-            cuts = tuple(axes[:n] for axes, n in zip(stage.cuts, depths, strict=True))
-            axes = tuple(a for axes, n in zip(stage.cuts, depths, strict=True) for a in axes[n:])
-            if axes:
-                yield Move("all_gather", axes, stage, Stage(cuts, stage.unreduced, True))
-                untouched = [d for d, kept in enumerate(cuts) if kept == stage.cuts[d]]
-                for placed in self._placements(cuts, axes, untouched):
-                    yield Move("all_to_all", axes, stage, Stage(placed, stage.unreduced, True))
+        if not stage.arrived:
+            return
+        # The same cuts come with each choice of partial sums.
+        if stage.cuts not in self._gathered:
+            self._gathered[stage.cuts] = list(self._ways_to_gather(stage.cuts))
+        for kind, axes, cuts in self._gathered[stage.cuts]:
+            yield Move(kind, axes, stage, Stage(cuts, stage.unreduced, True))
 
-    def _depths(self, cuts: Cuts) -> Iterable[tuple[int, ...]]:
-        """Choices of how many axes each dimension keeps."""
-        choices = [range(len(axes) + 1) for axes in cuts]
-        if math.prod(map(len, choices)) <= _MOST_CHOICES:
-            return itertools.product(*choices)
-        full = tuple(map(len, cuts))
-        in_one = [(*full[:d], n, *full[d + 1 :]) for d, each in enumerate(choices) for n in each]
-        return [*in_one, tuple(map(shared_depth, cuts, self.request.likely_cuts))]
+    def _ways_to_gather(self, before: Cuts) -> Iterator[tuple[Kind, Axes, Cuts]]:
+        for cuts, axes, untouched in _removals(
+            before, self.request.likely_cuts if _has_many(before) else ()
+        ):
+            yield "all_gather", axes, cuts
+            for placed in self._placements(cuts, axes, untouched):
+                yield "all_to_all", axes, placed
 
-    def _placements(self, cuts: Cuts, axes: Axes, dimensions: Iterable[int]) -> Iterable[Cuts]:
+    def _placements(self, cuts: Cuts, axes: Axes, dimensions: Sequence[int]) -> Iterable[Cuts]:
         """Ways to add minor axes: all to one dimension, or each where the target has it."""
-        axes = tuple(sorted(axes, key=lambda name: self._order.get(name, math.inf)))
-        ways, aimed, placed = [], cuts, 0
-        for d in dimensions:
-            ways.append(appended(cuts, d, axes))
-            if wanted := tuple(name for name in self.request.cuts[d] if name in axes):
-                aimed, placed = appended(aimed, d, wanted), placed + len(wanted)
-        return dict.fromkeys([*ways, aimed]) if placed == len(axes) else ways
+        if axes not in self._aims:
+            ordered = tuple(sorted(axes, key=lambda name: self._order.get(name, math.inf)))
+            wanted = (tuple(name for name in each if name in axes) for each in self.request.cuts)
+            self._aims[axes] = ordered, {d: each for d, each in enumerate(wanted) if each}
+        ordered, homes = self._aims[axes]
+        ways = [appended(cuts, d, ordered) for d in dimensions]
+        if len(homes) > 1 and sum(len(homes.get(d, ())) for d in dimensions) == len(axes):
+            ways.append(tuple(each + homes.get(d, ()) for d, each in enumerate(cuts)))
+        return ways
 
     def _zero_fills(self, stage: Stage) -> Iterator[Move]:
         """A replicated or minor axis becomes unreduced: a device keeps its part, among zeros."""
@@ -159,6 +161,29 @@ class Graph:
             if all(map(are_nested, stage.cuts, cuts)) and self.is_goal(after):
                 axes = tuple(name for name in request.sizes[1] if name in request.filled)
                 yield Move("zero_fill", axes, stage, after)
+
+
+def _has_many(cuts: Cuts) -> bool:
+    return math.prod(len(axes) + 1 for axes in cuts) > _MOST_CHOICES
+
+
+@lru_cache(maxsize=2**12)
+def _removals(before: Cuts, target: Cuts) -> list[tuple[Cuts, Axes, list[int]]]:
+    """Ways to take minor axes away: what stays, what goes, and the dimensions that lose none."""
+    choices, full = [range(len(axes) + 1) for axes in before], tuple(map(len, before))
+    kept: Iterable[tuple[int, ...]] = itertools.product(*choices)
+    if _has_many(before):
+        kept = [(*full[:d], n, *full[d + 1 :]) for d, each in enumerate(choices) for n in each]
+        kept.append(tuple(map(shared_depth, before, target)))
+    return [
+        (
+            tuple(axes[:n] for axes, n in zip(before, depths, strict=True)),
+            tuple(name for axes, n in zip(before, depths, strict=True) for name in axes[n:]),
+            [d for d, n in enumerate(depths) if n == full[d]],
+        )
+        for depths in kept
+        if depths != full
+    ]
 
 
 def are_nested(first: Axes, second: Axes) -> bool:

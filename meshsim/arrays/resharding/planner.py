@@ -16,6 +16,7 @@ from meshsim.errors import ShardingError, unknown
 from meshsim.schedules.collectives import check_reduction
 from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
 from meshsim.support.caches import remember
+from meshsim.support.garbage import collector_paused
 from meshsim.units import Quantity, parse_size
 
 OBJECTIVES = ("time", "bytes")
@@ -104,6 +105,7 @@ def _plan(request: Request) -> ReshardPlan:
     return ReshardPlan(*ends, tuple(steps), source, target, prices.request, moves)
 
 
+@collector_paused()
 def _searched(request: Request) -> tuple[Prices, tuple[Move, ...], Cuts]:
     """The best moves, what priced them, and the target's cuts."""
     search = Search(request, Budget(moves=20_000, collectives=2**16, exchanges=2**15))

@@ -31,6 +31,7 @@ class Prices:
         self._overlaps: dict[tuple[Stage, Stage], Overlap] = {}
         self._routed: set[tuple[str, frozenset[str]]] = set()
         self._quotes: dict[object, Quote] = {}
+        self._keys: dict[object, tuple[str, frozenset[str], bool, int]] = {}
 
     def overlap(self, before: Stage, after: Stage) -> Overlap:
         """Of two stages with the same partial sums."""
@@ -78,18 +79,32 @@ class Prices:
             if move not in self._quotes:
                 self._quotes[move] = self._exchange(move)
             return self._quotes[move]
-        request, arrived = self.request, move.before.arrived
-        # A library pads uneven parts to the largest, and each part is the finer of the two blocks.
-        grids = (request.grid(stage.cuts, arrived) for stage in (move.before, move.after))
-        parts = 1 if move.kind == "all_reduce" else request.count(move.axes, arrived)
-        nbytes = parts * request.tile_bytes(map(max, *grids))
-        key = (move.kind, frozenset(move.axes), arrived, nbytes)
+        request, key = self.request, self._key(move)
         if key not in self._quotes:
             mesh = request.mesh_of(move.before)
             axes = in_rank_order(mesh, move.axes)
             self._routed.add(key[:2])
-            self._quotes[key] = Quote(axes, _collective(move.kind, nbytes, place(mesh, axes)))
+            self._quotes[key] = Quote(axes, _collective(move.kind, key[-1], place(mesh, axes)))
         return self._quotes[key]
+
+    def known_seconds(self, move: Move) -> float | None:
+        """Its price, if that takes no work: it is local, or a collective like one priced before."""
+        if move.kind in LOCAL:
+            return 0.0
+        quote = None if move.kind == "exchange" else self._quotes.get(self._key(move))
+        return quote.estimate.time if quote and quote.estimate else None
+
+    def _key(self, move: Move) -> tuple[str, frozenset[str], bool, int]:
+        """What a collective's price depends on. The last is its bytes."""
+        kind, axes, (before, _, arrived), after = move
+        request = self.request
+        grids = request.grid(before, arrived), request.grid(after.cuts, arrived)
+        if (key := self._keys.get((kind, axes, arrived, grids))) is None:
+            # A library pads uneven parts to the largest, and each is the finer of the two blocks.
+            parts = 1 if kind == "all_reduce" else request.count(axes, arrived)
+            key = kind, frozenset(axes), arrived, parts * request.tile_bytes(map(max, *grids))
+            self._keys[kind, axes, arrived, grids] = key
+        return key
 
     def _exchange(self, move: Move) -> Quote:
         overlap, axes = self.overlap(move.before, move.after), self._axes_involved(move)

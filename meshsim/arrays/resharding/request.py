@@ -115,9 +115,15 @@ class Request:
     def count(self, axes: Iterable[str], arrived: bool = True) -> int:
         return math.prod(map(self.sizes[arrived].__getitem__, axes))
 
-    def grid(self, cuts: Cuts, arrived: bool = True) -> list[int]:
+    def grid(self, cuts: Cuts, arrived: bool = True) -> tuple[int, ...]:
         """By dimension, the number of blocks."""
-        return [self.count(axes, arrived) for axes in cuts]
+        if (grid := self._grids[arrived].get(cuts)) is None:
+            grid = self._grids[arrived][cuts] = tuple(self.count(axes, arrived) for axes in cuts)
+        return grid
+
+    @cached_property
+    def _grids(self) -> tuple[dict[Cuts, tuple[int, ...]], ...]:
+        return {}, {}
 
     def tile_bytes(self, grid: Iterable[int]) -> int:
         """The largest block is ceil(size / blocks) long, in whatever order axes cut it."""
@@ -155,7 +161,7 @@ class Request:
         options = [self.cuts]
         for name in self.spare if self.open_dimensions else ():
             placed = [appended(cuts, d, (name,)) for cuts in options for d in self.open_dimensions]
-            options = list({tuple(self.grid(cuts)): cuts for cuts in placed}.values())
+            options = list({self.grid(cuts): cuts for cuts in placed}.values())
         return min(options, key=lambda cuts: self.tile_bytes(self.grid(cuts)))
 
     def resolved(self, cuts: Cuts) -> PartitionSpec:

@@ -48,6 +48,7 @@ class Search:
         self._left = budget
         self._outlooks: dict[Stage, tuple[int, int]] = {}
         self._settled: set[Stage] = set()
+        self._quickest: dict[Stage, int] = {}  # the picoseconds of the best way there so far
 
     def shortest(self, to_beat: Cost | None = None) -> Path | None:
         """There is always a path, but maybe none that is cheaper than `to_beat`."""
@@ -63,8 +64,8 @@ class Search:
                 continue
             if move is None:
                 if not self._graph.is_goal(path.stage):
-                    for bound, onward in self._onward(path, least[0]):
-                        heapq.heappush(heap, (bound, next(order), path, onward))
+                    for bound, so_far, onward in self._onward(path, least[0]):
+                        heapq.heappush(heap, (bound, next(order), so_far, onward))
                 elif self._keeps_its_bound(path):
                     return path
             elif self._spend_on(move, must_finish=to_beat is None):
@@ -72,20 +73,32 @@ class Search:
                 heapq.heappush(heap, (self._least(path), next(order), path, None))
         return None
 
-    def _onward(self, path: Path, nbytes: int) -> Iterator[tuple[tuple[int, ...], Move]]:
-        """Each move from the end of a path, with the least that a plan through it can cost."""
+    def _onward(
+        self, path: Path, nbytes: int
+    ) -> Iterator[tuple[tuple[int, ...], Path, Move | None]]:
+        """An entry for each move from the end of a path, with the least that it can lead to."""
         self._settled.add(path.stage)
         if self._left.moves < 0 and not self._graph.is_on_a_sure_way(path.stage):
             return
+        is_timed, limit = self.request.objective == "time", self.request.limit
         for move in self._graph.moves(path.stage, path.moves[-1].kind if path.moves else None):
             self._left.moves -= 1
             if move.after in self._settled:
                 continue
             tile, ahead = self._outlook(move.after)
-            if tile <= self.request.limit:
-                time = path.cost.picoseconds + _picoseconds(self._bounds.of_move(move)) + ahead
+            if tile > limit:
+                continue
+            known = self.prices.known_seconds(move) if is_timed else None
+            seconds = self._bounds.of_move(move) if known is None else known
+            time = path.cost.picoseconds + _picoseconds(seconds)
+            if time > self._quickest.get(move.after, math.inf):
+                continue
+            if known is None:
                 calls = path.cost.calls + (move.kind not in LOCAL) + (ahead > 0)
-                yield (nbytes, time, calls), move
+                yield (nbytes, time + ahead, calls), path, move
+            else:
+                longer = self._extended(path, move)
+                yield self._least(longer), longer, None
 
     def _outlook(self, stage: Stage) -> tuple[int, int]:
         """Its tile, and the least time from there to the end."""
@@ -121,13 +134,18 @@ class Search:
             nbytes += self.prices.bytes_moved(move)
         if estimate := self.prices.quote(move).estimate:
             picoseconds, calls = picoseconds + _picoseconds(estimate.time), calls + 1
+        # A way to the goal may still be turned down for its tiles, so none there is passed over.
+        if self.request.objective == "time" and not self._graph.is_goal(move.after):
+            self._quickest[move.after] = min(
+                picoseconds, self._quickest.get(move.after, picoseconds)
+            )
         peak = max(path.peak, self._outlook(move.after)[0])
         return Path(move.after, (*path.moves, move), Cost(nbytes, picoseconds, calls), peak)
 
     def _least(self, path: Path) -> tuple[int, ...]:
         request, (nbytes, picoseconds, calls) = self.request, path.cost
-        is_plain = not (request.open_dimensions or request.filled or request.pending(path.stage))
-        if request.objective == "bytes" and is_plain:
+        is_plain = not (request.open_dimensions or request.filled)
+        if request.objective == "bytes" and is_plain and not request.pending(path.stage):
             nbytes += self.prices.overlap(path.stage, self._graph.landings[0]).bytes_moved
         ahead = self._outlook(path.stage)[1]
         return nbytes, picoseconds + ahead, calls + (ahead > 0)
