@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshsim_kernels.heap import Heap, pop, set_due
-from meshsim_kernels.jit import Floats, Ints, helper, lean_kernel
+from meshsim_kernels.jit import Floats, Ints, helper, kernel, lean_kernel
 from meshsim_kernels.routes import Routes
 from meshsim_kernels.sharing import Sharing, join, leave, share_out
 
@@ -55,6 +55,35 @@ def new_progress(work: Work, endpoints: int) -> Progress:
         finish=np.empty(routes),
         ended=np.zeros(1, np.int64),
     )
+
+
+@kernel
+def run_unshared(
+    work: Work, routes: Routes, bandwidth: Floats, start: Floats, end: Floats, endpoints: int
+) -> bool:
+    """Time the transfers step by step, with no events. False, at once, if two meet on a link.
+
+    Rings and many other schedules give each transfer its links to itself, so its rate is known.
+    """
+    seconds = np.zeros(len(work.size))
+    for route in range(len(seconds)):
+        for entry in range(routes.starts[route], routes.starts[route + 1]):
+            alone = work.size[route] / (bandwidth[routes.links[entry]] / routes.shares[entry])
+            seconds[route] = max(seconds[route], alone)
+    ready, free_at, first = np.zeros(endpoints), np.zeros(len(bandwidth)), 0
+    for transfer, route in enumerate(work.route):
+        while work.step[first] < work.step[transfer]:
+            for endpoint in (work.sender[work.route[first]], work.receiver[work.route[first]]):
+                ready[endpoint] = max(ready[endpoint], end[first])
+            first += 1
+        start[transfer] = ready[work.sender[route]]
+        flows_from = start[transfer] + work.latency[transfer]
+        end[transfer] = flows_from + seconds[route]
+        for entry in range(routes.starts[route], routes.starts[route + 1]):
+            if free_at[routes.links[entry]] > flows_from * (1 + SIMULTANEOUS):
+                return False
+            free_at[routes.links[entry]] = end[transfer]
+    return True
 
 
 @helper

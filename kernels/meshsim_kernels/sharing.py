@@ -20,6 +20,9 @@ class Sharing(NamedTuple):
     first_user: Ints  # the entries that use link l now are users[first_user[l] :][: user_count[l]]
     user_count: Ints
     users: Ints
+    # These two lie beside `users`, so that going through a link's flows reads memory in order.
+    user_rate: Floats
+    user_share: Floats
     place: Ints  # by entry, its index in users
     route: Ints  # by entry
     room: Floats  # by link, the bandwidth not yet given out
@@ -41,6 +44,8 @@ def new_sharing(routes: Routes, bandwidth: Floats) -> Sharing:
         first_user=np.cumsum(most_users) - most_users,
         user_count=np.zeros(links, np.int64),
         users=np.empty(entries, np.int64),
+        user_rate=np.empty(entries),
+        user_share=np.empty(entries),
         place=np.empty(entries, np.int64),
         route=np.repeat(np.arange(flows), np.diff(routes.starts)),
         room=np.empty(links),
@@ -68,8 +73,8 @@ def join(s: Sharing, routes: Routes, flow: int) -> None:
     s.floor[0] = 0.0
     for entry in range(routes.starts[flow], routes.starts[flow + 1]):
         link = routes.links[entry]
-        s.place[entry] = s.first_user[link] + s.user_count[link]
-        s.users[s.place[entry]] = entry
+        s.place[entry] = place = s.first_user[link] + s.user_count[link]
+        s.users[place], s.user_rate[place], s.user_share[place] = entry, 0.0, routes.shares[entry]
         s.user_count[link] += 1
         _list_link(s, link)
 
@@ -80,8 +85,9 @@ def leave(s: Sharing, routes: Routes, flow: int) -> None:
     for entry in range(routes.starts[flow], routes.starts[flow + 1]):
         link = routes.links[entry]
         s.user_count[link] -= 1
-        last = s.users[s.first_user[link] + s.user_count[link]]
-        s.users[s.place[entry]], s.place[last] = last, s.place[entry]
+        place, last = s.place[entry], s.first_user[link] + s.user_count[link]
+        s.users[place], s.place[s.users[last]] = s.users[last], place
+        s.user_rate[place], s.user_share[place] = s.user_rate[last], s.user_share[last]
         _list_link(s, link)
 
 
@@ -92,20 +98,20 @@ def _list_connected(s: Sharing, routes: Routes) -> int:
     while i < s.listed[0]:
         link = s.listed_links[i]
         i += 1
-        s.room[link], s.demand[link], s.waiting[link] = s.bandwidth[link], 0.0, s.user_count[link]
+        floor, taken, demand, waiting = s.floor[0], 0.0, 0.0, 0
         for user in range(s.first_user[link], s.first_user[link] + s.user_count[link]):
-            flow, share = s.route[s.users[user]], routes.shares[s.users[user]]
-            if 0 <= s.rate[flow] < s.floor[0]:
-                s.room[link] -= s.rate[flow] * share
-                s.waiting[link] -= 1
+            if s.user_rate[user] < floor:
+                taken += s.user_rate[user] * s.user_share[user]
                 continue
-            s.demand[link] += share
+            demand, waiting = demand + s.user_share[user], waiting + 1
+            flow = s.route[s.users[user]]
             if s.rate[flow] >= 0:
                 s.rate[flow] = -1.0
                 s.listed_flows[flows] = flow
                 flows += 1
                 for entry in range(routes.starts[flow], routes.starts[flow + 1]):
                     _list_link(s, routes.links[entry])
+        s.room[link], s.demand[link], s.waiting[link] = s.bandwidth[link] - taken, demand, waiting
     return flows
 
 
@@ -116,7 +122,8 @@ def share_out(s: Sharing, routes: Routes) -> int:
     Progressive filling: raise all rates together, and fix those that cross a link as it fills.
     """
     flows = _list_connected(s, routes)
-    live, s.listed[0], s.floor[0] = s.listed[0], 0, np.inf
+    live, floor = s.listed[0], s.floor[0]
+    s.listed[0], s.floor[0] = 0, np.inf
     for i in range(live):
         s.link_listed[s.listed_links[i]] = False
     while live:
@@ -132,7 +139,8 @@ def share_out(s: Sharing, routes: Routes) -> int:
             link = s.listed_links[i]
             if s.waiting[link] and s.room[link] / s.demand[link] <= level * (1 + 1e-10):
                 for user in range(s.first_user[link], s.first_user[link] + s.user_count[link]):
-                    _fix_rate(s, routes, s.route[s.users[user]], level)
+                    if s.user_rate[user] >= floor:
+                        _fix_rate(s, routes, s.route[s.users[user]], level)
     return flows
 
 
@@ -142,6 +150,7 @@ def _fix_rate(s: Sharing, routes: Routes, flow: int, rate: float) -> None:
         s.rate[flow] = rate
         for entry in range(routes.starts[flow], routes.starts[flow + 1]):
             link = routes.links[entry]
+            s.user_rate[s.place[entry]] = rate
             s.room[link] -= rate * routes.shares[entry]
             # Rounding must not leave a link that still has flows with no demand.
             s.demand[link] = max(s.demand[link] - routes.shares[entry], 1e-300)

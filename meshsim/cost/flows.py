@@ -10,7 +10,7 @@ from meshsim.support.progress import QUIET_SECONDS, progress_bar
 from meshsim.topology import Topology
 from meshsim.topology.network import Floats
 from meshsim.units import Quantity, parse_size
-from meshsim_kernels.events import Work, advance, begin, new_progress
+from meshsim_kernels.events import Work, advance, begin, new_progress, run_unshared
 from meshsim_kernels.heap import new_heap
 from meshsim_kernels.routes import Routes
 from meshsim_kernels.sharing import new_sharing
@@ -33,6 +33,9 @@ def run_flows(
     work: Work, routes: Routes, bandwidth: Floats, endpoints: int, progress: bool
 ) -> tuple[Floats, Floats]:
     """The start and end of each transfer."""
+    start, end = np.empty(len(work.step)), np.empty(len(work.step))
+    if run_unshared(work, routes, bandwidth, start, end, endpoints):
+        return start, end
     state, sharing = new_progress(work, endpoints), new_sharing(routes, bandwidth)
     heap = new_heap(len(work.size))
     begin(work, state, heap)
