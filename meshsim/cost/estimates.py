@@ -9,7 +9,7 @@ import numpy as np
 
 from meshsim.cost.bounds import Bound, lower_bound
 from meshsim.cost.evidence import Factors, basis, factors_for, reach, spread
-from meshsim.cost.options import Menu, Option, menu
+from meshsim.cost.options import Menu, Option, built_in_that_fit, menu
 from meshsim.cost.placement import Placement, place
 from meshsim.schedules import Schedule
 from meshsim.schedules.collectives import bus_factor
@@ -234,6 +234,12 @@ def cheapest(goal: Goal, nbytes: int, placement: Placement, algorithm: str | Sch
         if times[cut] < time * (1 - 1e-12):  # in a tie, the first listed wins
             time, chosen, chosen_cut = float(times[cut]), option, cut
     return Estimate(nbytes, time, goal, placement, offered, chosen, chosen_cut)
+
+
+def best_built_in(goal: Goal, nbytes: int, placement: Placement) -> Estimate:
+    """Unlike "auto", this is not held to what a machine's library would use."""
+    each = (cheapest(goal, nbytes, placement, name) for name in built_in_that_fit(goal, placement))
+    return min(each, key=lambda priced: priced.time)
 
 
 def cheapest_for_each(offered: Menu, sizes: Floats) -> tuple[Ints, Ints, Floats, Floats]:

@@ -1,7 +1,7 @@
 """Running the flow simulator, with progress and room for Ctrl-C."""
 
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 
@@ -30,20 +30,31 @@ def within_transfer_limit(transfers: int) -> None:
 
 
 def run_flows(
-    work: Work, routes: Routes, bandwidth: Floats, endpoints: int, progress: bool
+    work: Work,
+    routes: Routes,
+    bandwidth: Floats,
+    endpoints: int,
+    progress: bool,
+    tick: Callable[[], object] | None = None,
 ) -> tuple[Floats, Floats]:
-    """The start and end of each transfer."""
+    """The start and end of each transfer. `tick` is called often, and may raise to give up."""
     state, sharing = new_progress(work, endpoints), new_sharing(routes, bandwidth)
     heap = new_heap(len(work.size))
+
+    def go_on() -> None:
+        advance(work, routes, state, sharing, heap, _SLICE)
+        if tick:
+            tick()
+
     begin(work, state, heap)
-    advance(work, routes, state, sharing, heap, _SLICE)
+    go_on()
     quiet_until = time.monotonic() + QUIET_SECONDS
     while heap.size[0] and (not progress or time.monotonic() < quiet_until):
-        advance(work, routes, state, sharing, heap, _SLICE)
+        go_on()
     if heap.size[0]:
         with progress_bar("simulating transfers", len(work.step)) as bar:
             while heap.size[0]:
-                advance(work, routes, state, sharing, heap, _SLICE)
+                go_on()
                 bar.update(bar.task_ids[0], completed=int(state.ended[0]), refresh=True)
     return state.start, state.end
 

@@ -12,6 +12,7 @@ import numpy as np
 from meshsim.cost.prices import Tariff
 from meshsim.cost.profile import Profile
 from meshsim.schedules.collectives import PARTITIONED, POINT_TO_POINT
+from meshsim.topology import Calibration
 
 Values: TypeAlias = Mapping[str, Any]
 
@@ -33,6 +34,11 @@ def tariff(p: Values, profile: Profile, protocol: str | None) -> Tariff:
         return Tariff(None, efficiency, p["launch"], *hops, _chunk_gap(p, profile), p["ramp"])
     form = _point_to_point if profile.collective in POINT_TO_POINT else _collective
     return form(p, profile, protocol)
+
+
+def tariff_in_bulk(known: Calibration, profile: Profile) -> Tariff:
+    """Under the protocol for large sizes."""
+    return tariff(known._constants, profile, protocols(known.library, profile)[-1])
 
 
 def _gathers(profile: Profile) -> Any:

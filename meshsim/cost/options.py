@@ -99,6 +99,13 @@ def menu(goal: Goal, placement: Placement, algorithm: str | Schedule) -> Menu:
     return _of_library(known.library if known else None, goal, placement)
 
 
+def built_in_that_fit(goal: Goal, placement: Placement) -> list[str]:
+    """Their names, whether or not a machine's library would use them."""
+    built_in = (each for each in algorithms_for(goal.collective) if each.built_in)
+    options = _of_all_that_fit(built_in, goal, placement).options
+    return list(dict.fromkeys(option.algorithm for option in options))
+
+
 def profiles_offered(
     library: str, goal: Goal, placement: Placement, algorithm: str
 ) -> list[Profile]:

@@ -17,6 +17,7 @@ from meshsim.sharding.mesh import Axis, Mesh, axis_names_in
 from meshsim.support.caches import digest, remember
 from meshsim.topology import Topology
 from meshsim.topology.network import Flags, Ints
+from meshsim.topology.routing import Router
 from meshsim_kernels.routes import Routes
 
 
@@ -82,8 +83,12 @@ class Placement:
         switches = nearest_reducer(self.topology, devices).reshape(len(self.groups), -1)
         return np.hstack([self.groups, switches])
 
+    @property
+    def router(self) -> Router:
+        return self.topology._router
+
     def routes(self, pairs: Ints) -> Routes:
-        routes = self.topology._router.routes(pairs)
+        routes = self.router.routes(pairs)
         if routes.latency.max(initial=0) == np.inf:
             src, dst = (
                 self.topology._network.names[node] for node in pairs[routes.latency.argmax()]

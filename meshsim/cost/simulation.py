@@ -1,6 +1,6 @@
 """`simulate`: a schedule's transfers, event by event, sharing links fairly."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -100,6 +100,17 @@ def simulate(
     placement, size = place(on, axis), parse_size(nbytes)
     if schedule.ranks != placement.ranks:
         raise ScheduleError(f"{schedule} cannot run on groups of {placement.ranks:,} devices.")
+    return simulation_of(schedule, size, placement, progress)
+
+
+def simulation_of(
+    schedule: Schedule,
+    size: int,
+    placement: Placement,
+    progress: bool,
+    tick: Callable[[], object] | None = None,
+) -> Simulation:
+    """`tick` is as for `run_flows`."""
     priced = None
     if schedule._cut_to_suit or placement.topology.calibration:
         priced = cheapest(schedule._goal, size, placement, schedule)
@@ -118,7 +129,7 @@ def simulate(
         pace = at_full_speed / priced.bandwidth_term if priced.bandwidth_term > 0 else 1.0
         bandwidth, launch = bandwidth * tariff.efficiency[router.kind] * pace, tariff.launch
     endpoints = len(placement.groups) * (schedule.ranks + schedule.switches)
-    start, end = run_flows(work, routes, bandwidth, endpoints, progress)
+    start, end = run_flows(work, routes, bandwidth, endpoints, progress, tick)
     start += launch
     end += launch
     return Simulation(schedule, start, end, placement.topology, work, nodes, routes)

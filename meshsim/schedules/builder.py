@@ -1,29 +1,13 @@
 """Writing a schedule by hand, one transfer at a time."""
 
-import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
-
-import numpy as np
 
 from meshsim.errors import ScheduleError, whole_number
 from meshsim.schedules.collectives import PARTITIONED
 from meshsim.schedules.goal import Goal
-from meshsim.schedules.patterns import Pairs, Send, Step, Transfers
+from meshsim.schedules.listing import steps_of
 from meshsim.schedules.schedule import Schedule
-from meshsim.topology.network import Ints
-
-_Row = tuple[int, int, int, int, bool]  # source, destination, chunk, into, whether it reduces
-
-
-@dataclass(frozen=True, eq=False)
-class _Listed:
-    """The chunk rule that looks each pair up in a list."""
-
-    chunks: Ints
-
-    def __call__(self, t: Transfers) -> Ints:
-        return self.chunks[t.pair]
+from meshsim.schedules.spelling import table_of_rows
 
 
 class ScheduleBuilder:
@@ -58,7 +42,8 @@ class ScheduleBuilder:
                 f"{ranks} ranks = {chunks % ranks}. Use {chunks - chunks % ranks + ranks} chunks."
             )
         self._switches = 0
-        self._steps: list[list[_Row]] = [[]]
+        self._step = 0
+        self._rows: list[tuple[int, ...]] = []
 
     def copy(self, src: int, dst: int, chunk: int, into: int | None = None) -> None:
         """Send a chunk, which replaces the same chunk at `dst`, or its chunk `into`."""
@@ -70,7 +55,7 @@ class ScheduleBuilder:
 
     def step(self) -> None:
         """End the step. Only later steps see what it delivers."""
-        self._steps.append([])
+        self._step += 1
 
     def switch(self) -> int:
         """A new endpoint, which stands for the reducing switch nearest to the ranks that use it."""
@@ -79,7 +64,7 @@ class ScheduleBuilder:
 
     def build(self) -> Schedule:
         """The schedule so far. It is not checked until you call its `verify`."""
-        steps = tuple(_step_of(rows) for rows in self._steps if rows)
+        steps = steps_of(table_of_rows(self._rows))
         return Schedule(self._goal, steps, self._chunks, self._scratch, self._switches)
 
     def _add(self, src: int, dst: int, chunk: int, into: int | None, reduce: bool) -> None:
@@ -90,12 +75,4 @@ class ScheduleBuilder:
             whole_number(chunk, "chunk", ScheduleError, 0, slot),
             whole_number(chunk if into is None else into, "into", ScheduleError, 0, slot),
         )
-        self._steps[-1].append((*row, reduce))
-
-
-def _step_of(rows: list[_Row]) -> Step:
-    sends = []
-    for reduce, run in itertools.groupby(rows, key=lambda row: row[4]):
-        src, dst, chunk, into, _ = np.array(list(run), np.int64).T
-        sends.append(Send(Pairs(src, dst), _Listed(chunk), into=_Listed(into), reduce=reduce))
-    return Step(*sends)
+        self._rows.append((self._step, *row, reduce))

@@ -1,5 +1,6 @@
 """Spelling patterns out into a table with one row for each chunk sent."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,20 @@ class Table(NamedTuple):
     into: Ints
     reduce: Flags
 
+    def take(self, rows: Ints | slice) -> "Table":
+        return Table._make(column[rows] for column in self)
+
+
+def table_of_rows(rows: Sequence[Sequence[int]]) -> Table:
+    *columns, reduce = np.array(rows, np.int64).reshape(-1, len(Table._fields)).T
+    return Table._make([*columns, reduce.astype(bool)])
+
+
+def by_step(table: Table) -> Iterator[Table]:
+    bounds = np.flatnonzero(np.diff(table.step, prepend=-1, append=-1)).tolist()
+    for start, end in itertools.pairwise(bounds):
+        yield table.take(slice(start, end))
+
 
 def chunks_in(send: Send) -> int:
     """How many chunks one turn of it carries."""
@@ -36,8 +51,7 @@ def spell(steps: Sequence[Step]) -> Iterator[Table]:
         for first in range(0, step.repeat, batch):
             turns = np.arange(first, min(first + batch, step.repeat))[:, None]
             table = join([spell_send(send, start, turns) for send in step.sends])
-            order = np.argsort(table.step, kind="stable")
-            yield Table._make(column[order] for column in table)
+            yield table.take(np.argsort(table.step, kind="stable"))
         start += len(step)
 
 

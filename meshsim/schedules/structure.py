@@ -4,15 +4,16 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from meshsim.schedules.patterns import AllPairs, Pairs, Send, Step
-from meshsim.schedules.spelling import Table, join, spell, spell_send
+from meshsim.schedules.spelling import Table, by_step, join, spell, spell_send
 
 # Counts (source, destination, how many hops the chunk has behind it).
 _Sent: TypeAlias = Counter[tuple[int, int, int]]
+_Amount = TypeVar("_Amount", _Sent, int)
 
 
 def unnamed_chunks(pattern: Pairs | AllPairs, count: int | np.ndarray) -> Send:
@@ -48,9 +49,11 @@ def fan_in(steps: Sequence[Step], ranks: int) -> int:
 def with_pipelines(steps: Sequence[Step]) -> tuple[Step, ...]:
     """Plain steps, with each run that streams chunks down the same paths made one pipeline."""
     sent, found, start = _sent_by_step(join(list(spell(steps)))), [], 0
+    weights = [sum(count * abs(hash(key)) for key, count in each.items()) for each in sent]
     while start < len(steps):
         for turns in range(_first_drop(sent, start), 1, -1):
-            if stages := _stages(sent, start, turns):
+            # What holds of the messages holds of their weights, which are far quicker to try.
+            if _stages(weights, start, turns) and (stages := _stages(sent, start, turns)):
                 rows = [(*key[:2], d) for d, each in enumerate(stages) for key in each.elements()]
                 found.append(Step(unnamed_chunks(Pairs(*np.array(rows).T), 1), repeat=turns))
                 break
@@ -61,15 +64,18 @@ def with_pipelines(steps: Sequence[Step]) -> tuple[Step, ...]:
 
 
 def _sent_by_step(table: Table) -> list[_Sent]:
-    hops: dict[tuple[int, int], int] = {}
-    sent = []
-    rows = zip(*(column.tolist() for column in table), strict=True)
-    for _, transfers in itertools.groupby(rows, key=lambda row: row[0]):
-        # All read the state from before their step.
-        read = [(row, hops.get((row[1], row[3]), 0)) for row in transfers]
-        for (_, src, dst, _, into, _), behind in read:
-            hops[dst, into] = max(hops.get((dst, into), 0), behind + (src != dst))
-        sent.append(Counter((row[1], row[2], behind) for row, behind in read))
+    # Number the slots that are used, which may be few among many.
+    width = max(table.chunk.max(initial=0), table.into.max(initial=0)) + 1
+    ends = np.concatenate([table.src * width + table.chunk, table.dst * width + table.into])
+    used, slots = np.unique(ends, return_inverse=True)
+    chunk, into = slots.reshape(2, -1)
+    hops, sent = np.zeros(len(used), np.int64), []
+    for rows in by_step(table._replace(chunk=chunk, into=into)):
+        behind = hops[rows.chunk]  # all read the state from before their step
+        np.maximum.at(hops, rows.into, behind + (rows.src != rows.dst))
+        sent.append(
+            Counter(zip(rows.src.tolist(), rows.dst.tolist(), behind.tolist(), strict=True))
+        )
     return sent
 
 
@@ -79,10 +85,10 @@ def _first_drop(sent: list[_Sent], start: int) -> int:
     return 1 + sum(1 for _ in itertools.takewhile(lambda two: two[0] <= two[1], pairs))
 
 
-def _stages(sent: list[_Sent], start: int, turns: int) -> list[_Sent] | None:
+def _stages(sent: list[_Amount], start: int, turns: int) -> list[_Amount] | None:
     """The stages that send all this, if each starts a step after the last and lasts `turns`."""
-    stages: list[_Sent] = []
-    going_on: _Sent = Counter()
+    stages: list[_Amount] = []
+    going_on = type(sent[start])()
     for now in itertools.islice(sent, start, None):
         if not going_on <= now:
             return None

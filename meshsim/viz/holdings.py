@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from meshsim.schedules import Schedule
 from meshsim.schedules.schedule import MAX_RUN
-from meshsim.schedules.spelling import Table, join
+from meshsim.schedules.spelling import Table, by_step, join
 from meshsim.topology.network import Flags, Ints
 
 
@@ -49,7 +49,7 @@ def play(
     np.copyto(slots[: schedule.ranks, : schedule.chunks], first, where=matters_at_first(schedule))
     flat, wanted = slots.ravel(), iter(sorted(steps))
     step, latest = next(wanted, None), join([])
-    for sent in itertools.chain(_by_step(tables), [None]):
+    for sent in itertools.chain(itertools.chain.from_iterable(map(by_step, tables)), [None]):
         while step is not None and (sent is None or sent.step[0] >= step):
             is_last = len(latest.step) and latest.step[0] == step - 1
             yield Moment(step, slots[:, columns], latest if is_last else join([]))
@@ -60,10 +60,3 @@ def play(
         flat[into[~sent.reduce]] = values[~sent.reduce]
         combine.at(flat, into[sent.reduce], values[sent.reduce])
         latest = sent
-
-
-def _by_step(tables: Any) -> Iterator[Table]:
-    for table in tables:
-        bounds = np.flatnonzero(np.diff(table.step, prepend=-1, append=-1)).tolist()
-        for start, end in itertools.pairwise(bounds):
-            yield Table._make(column[start:end] for column in table)

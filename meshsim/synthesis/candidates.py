@@ -1,0 +1,79 @@
+"""Schedules to try, from coarse ones with few steps to fine ones that fill the links."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from meshsim.schedules import Schedule
+from meshsim.schedules.goal import Goal
+from meshsim.schedules.listing import schedule_of
+from meshsim.schedules.spelling import Table
+from meshsim.synthesis.flows import balance_flows, plan_of_flows, usable_hops, with_slots
+from meshsim.synthesis.hops import Hops
+from meshsim.synthesis.plans import MOST_TRANSFERS, Plan
+from meshsim.synthesis.timetable import in_fewest_steps, in_least_time
+from meshsim.synthesis.trees import pack_trees, plan_of_trees, roots_of
+from meshsim.topology.network import Ints
+
+NAME = "synthesized"
+
+# Chunks for each root, or each pair. Powers of two divide the buffers that people use.
+_CUTS = (1, 4, 16, 32, 64, 128, 256)
+_CUTS_OF_ONE_ROOT = (1, 4, 16, 64, 256, 1024)
+_SMALLEST_CHUNK = 16  # bytes
+_ENOUGH_TREES = 256  # in all, to fill a cut; past that, chunks share a tree
+_FEWEST_TREES = 16  # of each root
+# What a step on the way costs against crowding, from the fewest steps to the most bandwidth.
+_HASTES_OF_TREES = (1000.0, 4.0, 1.0, 0.1)
+_HASTES_OF_FLOWS = (0.3, 0.01)
+
+
+class Candidates:
+    """Makes the schedules of each cut. `tick` is that of a `Clock`."""
+
+    def __init__(self, goal: Goal, hops: Hops, nbytes: int, tick: Callable[[], float]) -> None:
+        self._goal, self._hops, self._nbytes, self._tick = goal, hops, max(1, nbytes), tick
+        self._is_flow, self._roots = goal.collective == "all_to_all", len(roots_of(goal))
+        self._hastes: tuple[float, ...] = _HASTES_OF_FLOWS if self._is_flow else _HASTES_OF_TREES
+        self._forest = functools.cache(functools.partial(pack_trees, goal, hops, tick=tick))
+        self._flows = functools.cache(functools.partial(balance_flows, hops, tick=tick))
+
+    def cuts(self) -> list[int]:
+        """Those that are worth trying at this size."""
+        transfers = self._roots * (self._goal.ranks - 1)
+        if self._is_flow:
+            transfers = usable_hops(self._hops)[1]
+        most = min(MOST_TRANSFERS / transfers, self._nbytes / self._roots / _SMALLEST_CHUNK)
+        ladder = _CUTS if self._roots > 1 else _CUTS_OF_ONE_ROOT
+        return [cut for cut in ladder if cut <= max(1, most)]
+
+    def of_cut(self, cut: int, with_fewest_steps: bool) -> Iterator[Schedule]:
+        """The quickest by a rough count and, if asked, the one of the fewest steps."""
+        plans = {haste: self._plan(cut, haste) for haste in self._hastes}
+        timed = {
+            haste: in_least_time(plan, self._hops, self._nbytes, self._tick)
+            for haste, plan in plans.items()
+        }
+        best, hastiest = min(timed, key=lambda haste: timed[haste].time), self._hastes[0]
+        if cut > 1:  # finer cuts aim at bandwidth, so they never call for more haste
+            self._hastes = self._hastes[self._hastes.index(best) :]
+        yield self._schedule(plans[best], timed[best].step)
+        if with_fewest_steps:
+            step = in_fewest_steps(plans[hastiest], self._hops, self._nbytes).step
+            yield self._schedule(plans[hastiest], step)
+
+    def _plan(self, cut: int, haste: float) -> Plan:
+        if self._is_flow:
+            return plan_of_flows(self._hops, self._flows(haste), cut)
+        few = cut * self._roots <= _ENOUGH_TREES
+        trees = cut if few else min(cut, max(_FEWEST_TREES, cut // 4))
+        return plan_of_trees(self._goal, self._hops, self._forest(trees, haste), cut)
+
+    def _schedule(self, plan: Plan, step: Ints) -> Schedule:
+        src, dst = self._hops.src[plan.hop], self._hops.dst[plan.hop]
+        table = Table(step, src, dst, plan.chunk, plan.chunk, plan.reduce)
+        if self._is_flow:
+            table = with_slots(plan, table, self._goal.ranks)
+        order = np.lexsort((table.chunk, table.dst, table.src, table.reduce, table.step))
+        return schedule_of(self._goal, table.take(order), plan.chunks, NAME)

@@ -1,0 +1,82 @@
+"""The network as a schedule can use it.
+
+A schedule cannot choose its routes, only who sends to whom. So each ordered pair of ranks is one
+*hop*, which loads the links of its route. Switches, tied paths, dead links and the other groups
+of a mesh are all in those loads, and nothing else in this package knows of them.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from meshsim.cost import libraries
+from meshsim.cost.placement import Placement
+from meshsim.cost.prices import Tariff
+from meshsim.cost.profile import Profile
+from meshsim.topology.network import Flags, Floats, Ints
+from meshsim.topology.routing import pairs_of
+from meshsim_kernels.routes import Routes
+
+
+@dataclass(frozen=True, eq=False)
+class Hops:
+    """Arrays are by hop."""
+
+    ranks: int
+    src: Ints
+    dst: Ints
+    seconds: Any  # a sparse matrix: by hop and link, the time that one byte takes
+    latency: Floats
+    is_direct: Flags  # whether some of its bytes pass through no other rank
+
+    @cached_property
+    def between(self) -> Ints:
+        """By sender and receiver, the hop; -1 on the diagonal."""
+        between = np.full((self.ranks, self.ranks), -1)
+        between[self.src, self.dst] = np.arange(len(self.src))
+        return between
+
+    def routes(self, nbytes: float) -> Routes:
+        """For the kernels: the seconds that a chunk of this size takes on each link."""
+        starts, links = self.seconds.indptr.astype(np.int64), self.seconds.indices.astype(np.int64)
+        return Routes(starts, links, self.seconds.data * nbytes, self.latency)
+
+    def load(self, chunks: Floats | Ints, nbytes: float) -> Floats:
+        """By link, the seconds for so many chunks on each hop."""
+        return np.asarray(self.seconds.T @ chunks * nbytes)
+
+
+def hops_of(placement: Placement, like: Profile) -> Hops:
+    """On a machine, its library slows the hops as it would those of the schedule `like`."""
+    from scipy import sparse  # slow to import, and only needed here
+
+    n, groups, router = placement.ranks, placement.groups, placement.router
+    src, dst = np.nonzero(~np.eye(n, dtype=bool))
+    pairs = pairs_of(groups.T[src], groups.T[dst])
+    routes = placement.routes(pairs)
+    links, shares = routes.links[: routes.starts[-1]], routes.shares[: routes.starts[-1]]
+    hop, group = np.divmod(np.repeat(np.arange(len(pairs)), np.diff(routes.starts)), len(groups))
+
+    enters_rank = np.isin(router.network.head[router.narrowest_link], groups[0])
+    ranks_entered = np.bincount(hop, shares * enters_rank[links] * (group == 0), len(src))
+
+    tariff = Tariff(None, np.ones(len(like.kinds)))
+    if known := placement.topology.calibration:
+        tariff = libraries.tariff_in_bulk(known, like)
+    speed = router.bandwidth * tariff.efficiency[router.kind]
+    latency = routes.latency + np.where(placement.leaves_host(pairs), tariff.remote_hop, tariff.hop)
+    seconds = sparse.csr_array((shares / speed[links], (hop, links)), (len(src), len(speed)))
+    slowest = latency.reshape(len(src), -1).max(axis=1)
+    return Hops(n, src, dst, _limiting_links(seconds), slowest, ranks_entered < 2 - 1e-9)
+
+
+def _limiting_links(seconds: Any) -> Any:
+    """Of links that always carry bytes in proportion, like a NIC and its slot, keep the slowest."""
+    total = seconds.sum(axis=0)
+    used = np.flatnonzero(total > 0)
+    used = used[np.argsort(-total[used], kind="stable")]
+    fingerprint = (np.random.default_rng(0).random(seconds.shape[0]) @ seconds)[used] / total[used]
+    kept = used[np.unique(fingerprint.round(12), return_index=True)[1]]
+    return seconds[:, np.sort(kept)]

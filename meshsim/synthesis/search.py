@@ -1,0 +1,151 @@
+"""`synthesize`: try schedules made for the network against the built-in ones, and keep the best."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from meshsim.cost.choices import LIBRARY_SENDS
+from meshsim.cost.estimates import Estimate, best_built_in, cheapest
+from meshsim.cost.placement import Placement, place
+from meshsim.cost.profile import profile
+from meshsim.cost.simulation import simulation_of
+from meshsim.errors import ScheduleError
+from meshsim.schedules import Schedule
+from meshsim.schedules.goal import Goal
+from meshsim.schedules.listing import table_of
+from meshsim.sharding.mesh import Axis, Mesh
+from meshsim.synthesis.candidates import Candidates
+from meshsim.synthesis.clock import Clock
+from meshsim.synthesis.hops import hops_of
+from meshsim.topology import Topology
+from meshsim.units import Quantity, parse_size, parse_time
+
+COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "broadcast", "reduce", "all_to_all")
+MAX_RANKS = 512
+MAX_PAIRS = 2**21  # in all groups together
+
+_SEARCHING, _CHECKING = 0.7, 0.9  # the shares of the time limit at which these end
+_NEAR, _FAR = 1.01, 1.04  # times the lower bound
+_WORTH_IT = 0.995  # a schedule of more chunks must take less than this share of the time
+_TOO_FEW = 2**6  # sends and receives of a rank, for a finer cut to be judged by this one
+_LOADABLE = 3300  # of them, which with their waits stays within what MSCCL can load
+_LOCKSTEP_EXCESS = 1.15  # an estimate is seldom more than this times the simulated time
+
+
+def synthesize(
+    collective: str,
+    on: Topology | Mesh,
+    nbytes: Quantity,
+    axis: Axis | None = None,
+    *,
+    root: int = 0,
+    time_limit: Quantity | None = 60,
+    progress: bool = True,
+) -> Schedule:
+    """Make a schedule for this network and size, and prove it.
+
+    collective: all_gather, reduce_scatter, all_reduce, broadcast, reduce or all_to_all.
+    on, axis: as for `estimate`. All groups along the axis run the one schedule, and share links.
+    nbytes: the size to aim at, as for `estimate`. A large one gets many chunks that fill the
+        narrowest cut, and a small one gets few steps.
+    root: of a broadcast or a reduce, as a position in the group.
+    time_limit: seconds, or text such as "500ms", after which the best so far is taken; or None.
+        A search that is not cut short always gives the same schedule.
+    progress: whether a search of over a second shows a bar.
+
+    The result's estimate is no slower than that of any built-in algorithm. If nothing beats the
+    best of those, it is that one, under its own name. Raises ScheduleError for another collective,
+    or for a group of over 512 ranks.
+
+    >>> import meshsim as ms
+    >>> grid = ms.topology.torus((3, 4), wrap=False)
+    >>> made = synthesize("all_gather", grid, "1GiB")
+    >>> e = ms.estimate("all_gather", "1GiB", grid, algorithm=made)
+    >>> e.algorithm, e.lower_bound / e.time > 0.98
+    ('synthesized', True)
+    """
+    placement, size = place(on, axis), parse_size(nbytes)
+    goal = Goal.checked(collective, placement.ranks, root, None)
+    _check(goal, placement)
+    with Clock(math.inf if time_limit is None else parse_time(time_limit), progress) as clock:
+        built_in = best_built_in(goal, size, placement)
+        found: list[Estimate] = []
+        if goal.ranks > 1 and built_in.time > built_in.lower_bound * (1 + 1e-9):
+            with clock.until(_SEARCHING):
+                for each in _search(goal, placement, built_in, clock):
+                    found.append(each)
+        proved = placement.schedule(goal, _winner(built_in, found, placement, clock))
+        clock.show(1)
+    return proved
+
+
+def _check(goal: Goal, placement: Placement) -> None:
+    if goal.collective not in COLLECTIVES:
+        raise ScheduleError(
+            f"synthesize makes no {goal.collective}. It makes: {', '.join(COLLECTIVES)}."
+        )
+    if goal.ranks > MAX_RANKS:
+        raise ScheduleError(
+            f"synthesize takes groups of up to {MAX_RANKS} ranks, and this one has "
+            f"{goal.ranks:,}. Pass a mesh and one of its axes."
+        )
+    if (pairs := placement.groups.size * (goal.ranks - 1)) > MAX_PAIRS:
+        raise ScheduleError(
+            f"synthesize routes each pair of each group, which makes {pairs:,}, and the limit is "
+            f"{MAX_PAIRS:,}. Pass a mesh of fewer groups."
+        )
+
+
+def _search(
+    goal: Goal, placement: Placement, built_in: Estimate, clock: Clock
+) -> Iterator[Estimate]:
+    """Cut ever finer, until the bound is near, that stops helping, or MSCCL could not load it."""
+    clock.tick()
+    like = profile(placement.schedule(goal, LIBRARY_SENDS), placement)
+    candidates = Candidates(goal, hops_of(placement, like), built_in.nbytes, clock.tick)
+    # A library can charge far more for a step than the rough count does.
+    has_library = placement.topology.calibration is not None
+    # Where the bound can be reached, getting near it comes before being loadable.
+    can_reach = goal.collective in ("all_gather", "reduce_scatter") and not has_library
+    cuts, bound = candidates.cuts(), built_in.lower_bound
+    best, in_vain, work_by_cut = math.inf, 0, 0.0
+    for number, cut in enumerate(cuts):
+        if work_by_cut * cut > _LOADABLE and not (can_reach and best > _FAR * bound):
+            return
+        clock.done, before, work = number / len(cuts), best, 0
+        for schedule in candidates.of_cut(cut, with_fewest_steps=has_library):
+            clock.tick()
+            yield (priced := cheapest(goal, built_in.nbytes, placement, schedule))
+            best, work = min(best, priced.time), work or _most_work(schedule)
+        in_vain = 0 if best < _WORTH_IT * before or work < _TOO_FEW else in_vain + 1
+        work_by_cut = work / cut
+        if in_vain == 2 or best <= _NEAR * bound:
+            return
+
+
+def _most_work(schedule: Schedule) -> int:
+    """The sends and receives of the rank that has most."""
+    table = table_of(schedule, "count")
+    return int(np.bincount(np.append(table.src, table.dst)).max())
+
+
+def _winner(
+    built_in: Estimate, found: list[Estimate], placement: Placement, clock: Clock
+) -> Schedule:
+    """Of those whose estimate is no slower than the built-in one's, the quickest event by event.
+
+    Lockstep hides what ranks that run ahead do to a shared link, so `simulate` has the last word.
+    """
+    improving = [built_in]
+    for each in found:
+        if each.time < (1 - 1e-9 if improving[-1] is built_in else _WORTH_IT) * improving[-1].time:
+            improving.append(each)
+    times: dict[Schedule, float] = {}
+    with clock.until(_CHECKING):
+        for each in improving[::-1] if len(improving) > 1 else ():
+            if each.time > _LOCKSTEP_EXCESS * min(times.values(), default=math.inf):
+                break
+            run = simulation_of(each.schedule, each.nbytes, placement, False, clock.tick)
+            times[each.schedule] = run.time
+    return min(times, key=times.__getitem__, default=improving[-1].schedule)
