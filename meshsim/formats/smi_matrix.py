@@ -6,13 +6,11 @@ import re
 from typing import NamedTuple
 
 from meshsim.errors import FormatError
-from meshsim.formats.terminal import read_lines
+from meshsim.formats.pcie_levels import PCIE_LEVELS
+from meshsim.formats.terminal import read_lines, words_of
+from meshsim.topology.servers import MAX_PARTS
 
-# From the nearest to the farthest. Old drivers print SOC for SYS.
-PCIE_LEVELS = ("PIX", "PXB", "PHB", "NODE", "SYS")
-MAX_NAMES = 256
-
-_CELL = re.compile(rf"X|NV[1-9]\d?|SOC|{'|'.join(PCIE_LEVELS)}")
+_CELL = re.compile(rf"X|NV[1-9]\d?|SOC|{'|'.join(PCIE_LEVELS)}")  # old drivers print SOC for SYS
 _GPU = re.compile(r"GPU\d+")
 
 
@@ -21,23 +19,20 @@ class Matrix(NamedTuple):
     nics: list[str]
     cells: dict[tuple[str, str], str]  # both ways round, and only for the pairs that it lists
     line: int
+    first_core: dict[str, str]  # of the GPUs that have a CPU affinity
 
 
 def _by_number(name: str) -> list[str]:
     return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def _words(line: str) -> list[str]:
-    """A matrix that has been through a spreadsheet or Markdown has more than spaces in it."""
-    return re.findall(r'[^\s|,;"]+', line)
-
-
 def _read_one(path: str, start: int, columns: list[str], lines: list[tuple[int, str]]) -> Matrix:
     gpus = [name for name in columns if _GPU.fullmatch(name)]
     cells: dict[tuple[str, str], str] = {}
     rows: dict[str, int] = {}
+    first_core = {}
     for number, line in lines:
-        words = _words(line)
+        words = words_of(line)
         first = next((i for i, word in enumerate(words) if _CELL.fullmatch(word)), 0)
         if not first or "=" in words:  # not a row, or the legend
             continue
@@ -49,6 +44,8 @@ def _read_one(path: str, start: int, columns: list[str], lines: list[tuple[int, 
                 f"Each is X, NV# or one of {', '.join(PCIE_LEVELS)}. Paste the matrix unwrapped."
             )
         rows[name] = number
+        if cores := re.match(r"(\d+)(-\d+)?( |$)", " ".join(words[first + len(row) :])):
+            first_core[name] = cores[1]
         for column, cell in zip(columns, (c.replace("SOC", "SYS") for c in row), strict=False):
             if (cell == "X") != (column == name):
                 raise FormatError(
@@ -62,9 +59,9 @@ def _read_one(path: str, start: int, columns: list[str], lines: list[tuple[int, 
     for gpu in (name for name in rows if _GPU.fullmatch(name) and name not in gpus):
         raise FormatError(f"{path}, line {rows[gpu]}: {gpu} has a row, but no column.")
     nics = sorted({*columns, *rows} - {*gpus}, key=_by_number)
-    if len(gpus) + len(nics) > MAX_NAMES:
-        raise FormatError(f"{path}, line {start}: a node may have {MAX_NAMES} GPUs and NICs.")
-    return Matrix(sorted(gpus, key=_by_number), nics, cells, start)
+    if len(gpus) + len(nics) > MAX_PARTS:
+        raise FormatError(f"{path}, line {start}: a node may have {MAX_PARTS} GPUs and NICs.")
+    return Matrix(sorted(gpus, key=_by_number), nics, cells, start, first_core)
 
 
 def _columns(words: list[str]) -> list[str]:
@@ -80,7 +77,7 @@ def _columns(words: list[str]) -> list[str]:
 def read_matrix(path: str | os.PathLike[str]) -> Matrix:
     lines, headers = read_lines(path), []
     for index, (_, line) in enumerate(lines):
-        if columns := _columns(_words(line)):
+        if columns := _columns(words_of(line)):
             headers.append((index, columns))
     if not headers:
         raise FormatError(

@@ -18,10 +18,15 @@ _MPIRUN_TAG = re.compile(
 _INVISIBLE = re.compile("[\u200b\ufeff]")
 
 
-def read_lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
-    """Numbered lines, without colour codes and mpirun's tags."""
+def read_lines(path: str | os.PathLike[str], longest: int = _MAX_LINE) -> list[tuple[int, str]]:
+    """Numbered lines, cut to `longest`, without colour codes and mpirun's tags."""
     text = read_text(path, MAX_FILE_BYTES, errors="replace")
     if "\0" in text:
         raise FormatError(f"{path} is not UTF-8 text: it has NUL bytes. Save it as UTF-8.")
-    lines = (_INVISIBLE.sub("", _COLOUR.sub("", line[:_MAX_LINE])) for line in text.split("\n"))
+    lines = (_INVISIBLE.sub("", _COLOUR.sub("", line[:longest])) for line in text.split("\n"))
     return [(number, _MPIRUN_TAG.sub("", line)) for number, line in enumerate(lines, start=1)]
+
+
+def words_of(line: str) -> list[str]:
+    """A table that has been through a spreadsheet or Markdown has more than spaces in it."""
+    return re.findall(r'[^\s|,;"]+', line)

@@ -1,5 +1,6 @@
 """Clusters: nodes of devices with fast links inside, and NICs onto tiers of switches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -62,6 +63,11 @@ class FabricDesign:
     leaves_reduce: bool = False
     uplink_latency: float | None = None  # of a link between switches, if not that of `link`
 
+    @property
+    def uplink(self) -> Cable:
+        latency = self.link.latency if self.uplink_latency is None else self.uplink_latency
+        return self.link._replace(latency=latency)
+
 
 def nearest_nics(devices: int, nics: int) -> Ints:
     """Rows of (device, NIC). Neighbours share a NIC if there are few, and split them if many."""
@@ -75,47 +81,68 @@ def full_mesh(devices: int) -> Ints:
 
 
 def wire_cluster(nodes: int, node: NodeDesign, fabric: FabricDesign) -> Network:
-    nodes = device_count(nodes, "nodes")
-    hosts = np.arange(device_count(nodes * node.devices)) // node.devices
-    wiring = Wiring(len(hosts), node.device_type, hosts, forwards=node.direct_links is not None)
-    devices = wiring.devices.reshape(nodes, node.devices)
-    racks = -(-nodes // node.nodes_per_switch)
-    if node.direct_links is not None:
-        first, second = node.direct_links.T
-        wiring.connect(devices[:, first], devices[:, second], node.link)
-    elif node.devices * min(nodes, node.nodes_per_switch) > 1:
-        host = np.arange(racks) if node.nodes_per_switch == 1 else -1
-        hubs = wiring.switches([f"nvswitch{i}" for i in range(racks)], host, node.switch_reduces)
-        wiring.connect(wiring.devices, hubs[hosts // node.nodes_per_switch], node.link)
-    if racks > 1:
-        _wire_fabric(wiring, devices, node, fabric)
+    racks = np.arange(device_count(nodes, "nodes")) // node.nodes_per_switch
+    wiring = wire_nodes(racks, node)
+    if racks[-1]:
+        first = np.unique(node.nic_links[:, 1], return_index=True)[1]
+        # The NICs of one device are on one rail, which has its own leaves.
+        rail = np.unique(node.nic_links[first, 0], return_inverse=True)[1] * fabric.rail_optimised
+        nics = add_nics(wiring, node)
+        wire_leaves(wiring, nics, rail, fabric)
+        wire_slots(wiring, nics, node)
     return wiring.network()
 
 
-def _wire_fabric(wiring: Wiring, devices: Ints, node: NodeDesign, fabric: FabricDesign) -> None:
-    nodes = len(devices)
-    _, first, nic = np.unique(node.nic_links[:, 1], return_index=True, return_inverse=True)
-    # The NICs of one device are on one rail, which has its own leaves.
-    rail = np.unique(node.nic_links[first, 0], return_inverse=True)[1] * fabric.rail_optimised
-    within_edge_limit(3 * nodes * len(first))
-    names = [f"nic{host}.{i}" for host in range(nodes) for i in range(len(first))]
-    nics = wiring.switches(names, np.arange(len(names)) // len(first)).reshape(nodes, -1)
-    wire_leaves(wiring, nics, rail, fabric)
+def wire_nodes(racks: Ints, node: NodeDesign) -> Wiring:
+    """The devices and their fast links. `racks` has, in order, each node's NVLink switch."""
+    hosts = np.arange(device_count(len(racks) * node.devices)) // node.devices
+    wiring = Wiring(len(hosts), node.device_type, hosts, forwards=node.direct_links is not None)
+    if node.direct_links is not None:
+        devices, (first, second) = wiring.devices.reshape(len(racks), -1), node.direct_links.T
+        wiring.connect(devices[:, first], devices[:, second], node.link)
+    elif node.devices * np.bincount(racks).max() > 1:
+        numbers = np.arange(racks[-1] + 1)
+        host = numbers if node.nodes_per_switch == 1 else -1
+        hubs = wiring.switches(
+            [f"nvswitch{i}" for i in numbers.tolist()], host, node.switch_reduces
+        )
+        wiring.connect(wiring.devices, hubs[racks[hosts]], node.link)
+    return wiring
+
+
+def add_nics(wiring: Wiring, node: NodeDesign) -> Ints:
+    """Returns a row of NICs for each node."""
+    nodes, count = len(wiring.devices) // node.devices, len(np.unique(node.nic_links[:, 1]))
+    within_edge_limit(3 * nodes * count)
+    names = [f"nic{host}.{i}" for host in range(nodes) for i in range(count)]
+    return wiring.switches(names, np.arange(len(names)) // count).reshape(nodes, -1)
+
+
+def wire_slots(wiring: Wiring, nics: Ints, node: NodeDesign) -> None:
+    """Join each device to its NICs."""
+    devices = wiring.devices.reshape(len(nics), -1)
+    nic = np.unique(node.nic_links[:, 1], return_inverse=True)[1]
     wiring.connect(devices[:, node.nic_links[:, 0]], nics[:, nic], node.pcie)
 
 
-def wire_leaves(wiring: Wiring, nics: Ints, rail: Ints, fabric: FabricDesign) -> None:
-    """Join the NICs, a row for each node, to leaves and spines. Column k is on `rail[k]`."""
+def wire_leaves(
+    wiring: Wiring, nics: Ints, rail: Ints, fabric: FabricDesign, speeds: Sequence[float] = ()
+) -> None:
+    """Join the NICs, a row for each node, to leaves and spines.
+
+    Column k is on `rail[k]`, and is as fast as `speeds[k]` if that is not the fabric's link.
+    """
     per_leaf = min(len(nics), fabric.tiers[0].nodes)
     pods, rails = -(-len(nics) // per_leaf), int(rail.max()) + 1
     names = [f"leaf{pod}.{i}" for pod in range(pods) for i in range(rails)]
     leaves = wiring.switches(names, reduces=fabric.leaves_reduce).reshape(pods, rails)
-    wiring.connect(nics, leaves[np.arange(len(nics))[:, None] // per_leaf, rail], fabric.link)
+    above = leaves[np.arange(len(nics))[:, None] // per_leaf, rail]
+    by_column = np.broadcast_to(speeds or fabric.link.bandwidth, len(rail))
+    for speed in np.unique(by_column).tolist():
+        these = by_column == speed
+        wiring.connect(nics[:, these], above[:, these], fabric.link._replace(bandwidth=speed))
     ports = per_leaf * int(np.bincount(rail).max())
-    uplink = fabric.link
-    if fabric.uplink_latency is not None:
-        uplink = uplink._replace(latency=fabric.uplink_latency)
-    join_leaves(wiring, leaves, ports, uplink, fabric.tiers, fabric.spines)
+    join_leaves(wiring, leaves, ports, fabric.uplink, fabric.tiers, fabric.spines)
 
 
 def cluster(

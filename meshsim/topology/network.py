@@ -165,8 +165,10 @@ class Wiring:
         self.devices = np.arange(device_count(devices))
         self._device_type = device_type
         self._names: list[Hashable] = []
+        self._taken: set[str] = set()
         self._nodes: list[tuple[NDArray[Any], ...]] = []
         self._edges: list[tuple[Ints, Cable]] = []
+        self._edge_count = 0
         self._add_nodes(range(devices), host, forwards, False)
 
     def _add_nodes(self, names: Sequence[Hashable], *columns: ArrayLike) -> Ints:
@@ -176,12 +178,17 @@ class Wiring:
 
     def switches(self, names: Sequence[str], host: ArrayLike = -1, reduces: bool = False) -> Ints:
         """Add switches, and return their indices."""
+        if not self._taken.isdisjoint(names):
+            twice = next(name for name in names if name in self._taken)
+            raise TopologyError(f"two switches or NICs would be named {twice!r}. Rename one.")
+        self._taken.update(names)
         return self._add_nodes(names, host, True, bool(reduces))
 
     def connect(self, first: ArrayLike, second: ArrayLike, properties: Cable) -> None:
         """Add an edge for each pair of nodes that the two arrays broadcast to."""
         ends = np.broadcast_arrays(first, second)
-        within_edge_limit(ends[0].size + sum(len(links) for links, _ in self._edges) // 2)
+        self._edge_count += ends[0].size
+        within_edge_limit(self._edge_count)
         if ends[0].size:
             self._edges.append((np.stack(ends, axis=-1).ravel(), properties))
 

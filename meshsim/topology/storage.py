@@ -26,6 +26,7 @@ class Parts(NamedTuple):
     seed: int | None
     calibration: Calibration | None
     pxn: bool
+    notes: tuple[str, ...]
 
 
 def _refuse_name(name: object) -> None:
@@ -46,6 +47,7 @@ def _text(saved: Parts) -> str:
         "directed": not network.duplex,
         "routing_seed": saved.seed,
         "pxn": saved.pxn,
+        "notes": saved.notes,
         "torus": network.torus,
         "calibration": saved.calibration and saved.calibration._as_json(),
     }
@@ -102,4 +104,7 @@ def _parse(document: dict[str, Any]) -> Parts:
     calibration = document["calibration"] and Calibration._from_json(document["calibration"])
     if not isinstance(pxn := document["version"] >= 3 and document["pxn"], bool):
         raise TopologyError(f"pxn must be true or false, not {pxn!r}.")
-    return Parts(network, str(document["name"]), seed, calibration or None, pxn)
+    if not isinstance(notes := document.get("notes", []), list):
+        raise TopologyError(f"notes must be a list of sentences, not {notes!r}.")
+    name = str(document["name"])
+    return Parts(network, name, seed, calibration or None, pxn, tuple(map(str, notes)))

@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from meshsim.topology import reports, storage
 from meshsim.topology.calibration import Calibration
 from meshsim.topology.device import Device, DeviceType
 from meshsim.topology.graphs import from_networkx, to_networkx
+from meshsim.topology.hosts import devices_on, only_devices
 from meshsim.topology.levels import levels_of
 from meshsim.topology.network import Flags, Ints, Network
 from meshsim.topology.relays import with_relays
@@ -48,6 +49,7 @@ class Topology:
     _seed: int | None = None
     _calibration: Calibration | None = None
     _pxn: bool = False
+    _notes: tuple[str, ...] = ()
 
     def __init__(
         self, graph: "nx.Graph[Any]", name: str | None = None, *, like: "Topology | None" = None
@@ -68,17 +70,25 @@ class Topology:
         seed: int | None = None,
         calibration: Calibration | None = None,
         pxn: bool = False,
+        notes: tuple[str, ...] = (),
     ) -> "Topology":
         """Wrap a network that is known to be connected."""
         topology = cls.__new__(cls)
         topology.__dict__.update(
-            _network=network, _name=name, _seed=seed, _calibration=calibration, _pxn=pxn
+            _network=network,
+            _name=name,
+            _seed=seed,
+            _calibration=calibration,
+            _pxn=pxn,
+            _notes=notes,
         )
         return topology
 
     @property
     def _parts(self) -> storage.Parts:
-        return storage.Parts(self._network, self._name, self._seed, self._calibration, self._pxn)
+        return storage.Parts(
+            self._network, self._name, self._seed, self._calibration, self._pxn, self._notes
+        )
 
     def _with(self, **changes: Any) -> "Topology":
         return self._of(*self._parts._replace(**changes))
@@ -106,6 +116,29 @@ class Topology:
     def devices(self) -> tuple[Device, ...]:
         """The devices, by rank."""
         return tuple(Device(self.device_type(rank), rank) for rank in range(self.size))
+
+    @property
+    def hosts(self) -> tuple[Hashable, ...]:
+        """The names of the hosts, in order: numbers, unless a file or a graph names them."""
+        return self._network.host_names
+
+    def ranks_on(self, hosts: str | Iterable[Hashable]) -> list[int]:
+        """The devices of some hosts, host after host, for the `ranks` of a mesh or of a plan.
+
+        hosts: a list of names, or a host list as Slurm prints it, such as "gpu[01-04,09]".
+
+        Raises TopologyError for a host that is unknown or listed twice.
+
+        >>> from meshsim.topology import cluster
+        >>> cluster(nodes=4, devices_per_node=2).ranks_on([3, 1])
+        [6, 7, 2, 3]
+        """
+        return list(devices_on(self._network, hosts).tolist())
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """If it was read from a file, a sentence for each thing that was assumed or is amiss."""
+        return self._notes
 
     def device_type(self, rank: int) -> DeviceType:
         """The kind of chip at a rank."""
@@ -246,10 +279,22 @@ class Topology:
         return Topology._of, tuple(self._parts._replace(network=uncached))
 
     def __str__(self) -> str:
-        return reports.summary(self._name, self._network)
+        return "\n".join([reports.summary(self._name, self._network), *self._notes])
 
     def _repr_png_(self) -> bytes:
         return picture("topology", self)
 
     def __repr__(self) -> str:
         return f"<Topology {self.name}: {counted(self.size, 'device')}>"
+
+
+def with_notes(topology: Topology, notes: Iterable[str]) -> Topology:
+    return topology._with(notes=tuple(notes))
+
+
+def only_on(topology: Topology, hosts: str) -> Topology:
+    """What a job on these hosts sees: their devices, numbered from 0, and the switches between."""
+    network = only_devices(topology._network, devices_on(topology._network, hosts))
+    part = topology._with(network=network, name=f"{hosts} of {topology.name}")
+    part._require_connected("without the other hosts, ")
+    return part

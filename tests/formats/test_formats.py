@@ -158,8 +158,11 @@ def test_the_arguments_that_errors_name_settle_them(saved):
     assert formats.read_nccl_tests(path, nodes=1, devices_per_node=4) == rows(nodes=1, each=4)
 
 
-@pytest.mark.parametrize("read", [getattr(formats, name) for name in formats.__all__])
-def test_a_missing_or_huge_file_is_refused(tmp_path, read):
+@pytest.mark.parametrize("name", [name for name in formats.__all__ if name.startswith("read_")])
+def test_a_missing_or_huge_file_is_refused(tmp_path, name):
+    def read(path):
+        return getattr(formats, name)(path, *["dgx-1"] * (name == "read_slurm_topology"))
+
     with pytest.raises(FormatError, match="cannot read"):
         read(tmp_path / "big")
     with (tmp_path / "big").open("wb") as file:

@@ -85,10 +85,17 @@ def hardware(
         design = design.with_device(device)
     if fabric is not None and isinstance(design.design, TorusDesign):
         raise TopologyError(f"{design.name} is a torus, so it has no fabric between nodes.")
-    fabric = checked_fabric(fabric) or design.fabric
+    fabric = checked_fabric(fabric)
     built = design.build(
         nodes, devices_per_node, nics_per_node, nic_bandwidth, oversubscription, shape, tiers
     )
+    return calibrated(built, name, fabric)
+
+
+def calibrated(built: Topology, name: str | os.PathLike[str], fabric: str | None) -> Topology:
+    """A network of this machine's nodes, with the calibration that goes with them."""
+    design = machine(name)
+    fabric = checked_fabric(fabric) or design.fabric
     if name in machine_names():
         borrowed = design.like is not None and isinstance(design.design, TorusDesign)
         return built._with(calibration=calibration_of(chip_of(design.name), fabric, borrowed))

@@ -26,7 +26,7 @@ from meshsim.topology.clusters import (
 )
 from meshsim.topology.device import DeviceType
 from meshsim.topology.machines.pods import TorusDesign
-from meshsim.topology.network import Ints, cable
+from meshsim.topology.network import Ints, Network, cable
 from meshsim.topology.tiers import Tier, Tiers, checked_tiers
 from meshsim.topology.topology import Topology
 from meshsim.units import Quantity, parse_time
@@ -73,6 +73,19 @@ class Machine:
             return built._with(name=built.name.replace("torus", self.name))
         if shape is not None:
             raise TopologyError(f"{self.name} is sized by nodes, and only a torus by shape.")
+        node, fabric = self.node_and_fabric(devices, nics, nic_bandwidth)
+        levels = checked_tiers(tiers, fabric.tiers[0].nodes, oversubscription)
+        network = wire_cluster(nodes, node, dataclasses.replace(fabric, tiers=levels))
+        return self.topology(network, f"{self.name}({nodes}x{node.devices})")
+
+    def node_and_fabric(
+        self, devices: int | None, nics: int | None, nic_bandwidth: Quantity | None
+    ) -> tuple[NodeDesign, FabricDesign]:
+        """Its own, with those of the three changed that are given."""
+        if isinstance(self.design, TorusDesign):
+            raise TopologyError(
+                f"{self.name} is a torus, so it has no nodes to put under switches."
+            )
         node, fabric = self.design
         if nics is not None:
             nic_links = nearest_nics(node.devices, per_node(nics, "nics_per_node"))
@@ -86,10 +99,12 @@ class Machine:
             # A faster NIC would come with a slot that can feed it.
             slot = node.pcie._replace(bandwidth=max(node.pcie.bandwidth, link.bandwidth))
             node = dataclasses.replace(node, pcie=slot)
-        levels = checked_tiers(tiers, fabric.tiers[0].nodes, oversubscription)
-        network = wire_cluster(nodes, node, dataclasses.replace(fabric, link=link, tiers=levels))
-        built = Topology._of(network, f"{self.name}({nodes}x{node.devices})", pxn=True)
-        if node.direct_links is not None:
+        return node, dataclasses.replace(fabric, link=link)
+
+    def topology(self, network: Network, name: str) -> Topology:
+        """Of a network of its nodes."""
+        built = Topology._of(network, name, pxn=True)
+        if network.forwards[0]:  # a list of direct links may leave a device out
             built._require_connected()
         return built
 
