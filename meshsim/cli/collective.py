@@ -12,6 +12,7 @@ from meshsim.cli import options
 from meshsim.cli.checks import RUNNABLE, Check
 from meshsim.cost.estimates import Estimate, estimate
 from meshsim.errors import FormatError, ScheduleError, ShardingError, unknown
+from meshsim.schedules import Schedule
 from meshsim.schedules.collectives import COLLECTIVES, OPS
 from meshsim.support.memory import as_native, native_dtype, require_host_memory
 from meshsim.support.tables import text_table
@@ -98,7 +99,7 @@ def collective(
     dtype: str | None,
     op: str,
     path: str | None,
-    algorithm: str,
+    algorithm: str | Schedule,
     root: int,
     plot: Path | None,
     as_json: bool,

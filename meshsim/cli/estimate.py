@@ -7,6 +7,7 @@ import click
 
 from meshsim.cli import options
 from meshsim.cost import estimates
+from meshsim.schedules import Schedule
 
 
 @click.command()
@@ -18,7 +19,7 @@ from meshsim.cost import estimates
 def estimate(
     collective: str,
     size: str,
-    algorithm: str,
+    algorithm: str | Schedule,
     root: int,
     plot: Path | None,
     as_json: bool,

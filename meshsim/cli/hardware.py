@@ -20,14 +20,15 @@ def hardware(
     shown: str | None, name: str | None, plot: Path | None, as_json: bool, **sizes: Any
 ) -> None:
     """List the machines that --hardware takes, or describe one."""
-    topology = options.topology_of(shown or name, **sizes)
+    topology = options.quiet_topology_of(shown or name, **sizes)
     if topology is None:
         if plot:
             raise click.UsageError("--plot needs a machine, as in `meshsim hardware dgx-h100`.")
         _list_machines(as_json)
     elif as_json:
         rows = [each._asdict() for each in links_by_kind(topology._network)]
-        options.echo_json({"topology": topology.name, "devices": topology.size, "links": rows})
+        named = {"topology": topology.name, "devices": topology.size, "links": rows}
+        options.echo_json(named | {"hosts": topology.hosts, "notes": topology.notes})
     else:
         click.echo(topology)
     options.save_plot(plot, "topology", topology)

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from meshsim.cli import topologies
 from meshsim.cost.estimates import Estimate
+from meshsim.schedules import Schedule
 from meshsim.sharding import Mesh
 from meshsim.sharding.mesh import axis_names_in
 from meshsim.support.display import picture
-from meshsim.topology import Topology, hardware, machine_names
+from meshsim.topology import Topology
 from meshsim.topology.calibration import FABRICS
 
 if TYPE_CHECKING:  # the commands that make no trace need not load the engine
@@ -103,8 +105,15 @@ def machine_options_with(*slice_flags: str) -> Callable[[Command], Command]:
             "--hardware",
             "name",
             metavar="NAME|FILE",
-            help="A machine from `meshsim hardware`, a machine's .yaml, or a saved topology.",
+            help="A machine from `meshsim hardware`, a machine's .yaml, a saved topology, Slurm's "
+            "topology.conf, NCCL's topology XML, or the output of nvidia-smi or rocm-smi.",
         ),
+        click.option(
+            "--machine",
+            metavar="NAME|FILE",
+            help="What the nodes of a topology.conf are, or whose GPUs another file has.",
+        ),
+        click.option("--nodelist", metavar="HOSTS", help="Only these, such as gpu[01-04,09]."),
         click.option("--nodes", type=int, help="How many nodes of it."),
         click.option("--devices-per-node", type=int, help="Use only the first so many of a node."),
         click.option("--nics-per-node", type=int),
@@ -121,13 +130,31 @@ def machine_options_with(*slice_flags: str) -> Callable[[Command], Command]:
     )
 
 
+def _algorithm(_: click.Context, __: click.Parameter, name: str) -> str | Schedule:
+    if not name.lower().endswith((".xml", ".xml.gz")):
+        return name
+    from meshsim.formats.msccl import read_msccl
+
+    return read_msccl(name)
+
+
 machine_options = machine_options_with("--shape", "--slice")
-group_options = _all_of(
+mesh_options = _all_of(
     machine_options,
     click.option("--mesh", metavar="dp=2,tp=8", help="Default: every device, on one axis."),
     click.option("--axis", metavar="NAME[,NAME]", help="Default: the whole mesh."),
-    click.option("--algorithm", default="auto", show_default=True),
     click.option("--root", default=0, show_default=True, help="A position along the axis."),
+)
+group_options = _all_of(
+    mesh_options,
+    click.option(
+        "--algorithm",
+        default="auto",
+        show_default=True,
+        metavar="NAME|FILE.xml",
+        callback=_algorithm,
+        help="A built-in one, or a program of MSCCL.",
+    ),
 )
 
 
@@ -165,30 +192,36 @@ def given_sizes(sizes: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_saved_topology(name: str) -> bool:
-    looks_like_a_path = "/" in name or "." in name
-    is_machine = name in machine_names() or name.lower().endswith((".yaml", ".yml"))
-    return looks_like_a_path and not is_machine
+    """Or any other file that sets its own number of nodes."""
+    return topologies.is_of_fixed_size(name)
+
+
+def _noted(topology: Topology | None) -> Topology | None:
+    if topology and topology.notes:
+        click.echo(f"meshsim: {topology.name}: {' '.join(topology.notes)}", err=True)
+    return topology
+
+
+def quiet_topology_of(name: str | None, **sizes: Any) -> Topology | None:
+    given = given_sizes(sizes)
+    if name is None:
+        topologies.refuse(given, "needs --hardware NAME")
+    return None if name is None else topologies.built(name, **given)
 
 
 def topology_of(name: str | None, **sizes: Any) -> Topology | None:
-    given = given_sizes(sizes)
-    if name is not None and not is_saved_topology(name):
-        return hardware(name, **given)
-    if given:
-        option = "--" + next(iter(given)).replace("_", "-")
-        option = "a TPU slice's shape" if option == "--shape" else option
-        why = "needs --hardware NAME" if name is None else "cannot change a saved topology"
-        raise click.UsageError(f"{option} {why}.")
-    return None if name is None else Topology.load(name)
+    """What had to be assumed to read a file goes to standard error."""
+    return _noted(quiet_topology_of(name, **sizes))
 
 
 def topology_for(ranks: int, **machine: Any) -> Topology | None:
     """Unless its size is given, with as many nodes as the ranks need."""
-    topology = topology_of(**machine)
-    if not topology or machine["nodes"] or machine["shape"] or is_saved_topology(machine["name"]):
-        return topology
-    machine["nodes"] = -(-ranks // topology.size)
-    return topology_of(**machine) if machine["nodes"] > 1 else topology
+    topology = quiet_topology_of(**machine)
+    is_sized = any(machine.get(key) for key in ("nodes", "shape", "nodelist"))
+    if topology and ranks > topology.size and not (is_sized or is_saved_topology(machine["name"])):
+        machine["nodes"] = -(-ranks // topology.size)
+        topology = quiet_topology_of(**machine)
+    return _noted(topology)
 
 
 def mesh_of(text: str, topology: Topology | None, option: str = "--mesh") -> Mesh:
