@@ -53,20 +53,18 @@ def _add_tree(routes: Routes, hops: Ints, times: float, load: Floats) -> None:
 
 
 @subroutine
-def _surcharges(routes: Routes, between: Ints, price: Floats) -> Floats:
-    """What each hop costs over the cheapest into the same rank, which any tree must pay."""
-    n = len(between)
-    extra = np.empty((n, n))
-    for v in range(n):
-        cheapest = np.inf
-        for u in range(n):
-            extra[u, v] = np.inf
-            if between[u, v] >= 0:
-                extra[u, v] = _price_of(routes, between[u, v], price)
-                cheapest = min(cheapest, extra[u, v])
-        for u in range(n):
-            extra[u, v] -= cheapest
-    return extra
+def _cheapest_into(routes: Routes, between: Ints, price: Floats, cost: Floats) -> Floats:
+    """By rank, its cheapest hop, which any tree must pay for. It fills in `cost`, by hop."""
+    cheapest = np.empty(len(between))
+    for v in range(len(between)):
+        cheapest[v] = np.inf
+    for u in range(len(between)):
+        for v in range(len(between)):
+            hop = between[u, v]
+            if hop >= 0:
+                cost[hop] = _price_of(routes, hop, price)
+                cheapest[v] = min(cheapest[v], cost[hop])
+    return cheapest
 
 
 @subroutine
@@ -82,13 +80,22 @@ def _best_parent(routes: Routes, hops: Ints, distance: Floats, price: Floats, ha
 
 @subroutine
 def _grow(
-    routes: Routes, between: Ints, root: int, price: Floats, rise: float, haste: float, tree: Ints
+    routes: Routes,
+    onward: Ints,
+    back: Ints,
+    root: int,
+    price: Floats,
+    rise: float,
+    haste: float,
+    tree: Ints,
 ) -> float:
     """Prim's method on prices, which turns into Dijkstra's on latencies as `haste` grows.
 
+    `onward` has the hops by parent and child, and `back` by child and parent.
     Prices rise as the tree takes links, so it does not send everything from one port of a switch.
     """
-    n, extra = len(tree), _surcharges(routes, between, price)
+    n, cost = len(tree), np.empty(len(routes.latency))
+    cheapest = _cheapest_into(routes, onward, price, cost)
     offer, distance = np.empty(n), np.empty(n)
     for v in range(n):
         offer[v], distance[v], tree[v] = np.inf, -1.0, -1
@@ -98,13 +105,15 @@ def _grow(
         nearest, least = 0, np.inf
         for v in range(n):
             if distance[v] < 0:
-                far = distance[last] + routes.latency[between[last, v]]
-                offer[v] = min(offer[v], extra[last, v] + haste * far)
+                way = onward[last, v]
+                if way >= 0:
+                    far = distance[last] + routes.latency[way]
+                    offer[v] = min(offer[v], cost[way] - cheapest[v] + haste * far)
                 if offer[v] < least:
                     nearest, least = v, offer[v]
         last = nearest
-        parent = _best_parent(routes, between[:, last], distance, price, haste)
-        hop = tree[last] = between[parent, last]
+        parent = _best_parent(routes, back[last], distance, price, haste)
+        hop = tree[last] = back[last, parent]
         distance[last] = distance[parent] + routes.latency[hop]
         depth += distance[last]
         for i in range(routes.starts[hop], routes.starts[hop + 1]):
@@ -141,7 +150,8 @@ def regrow(
         for link in range(len(load)):
             price[link] = _crowding(load[link] + unit[link], top, sharpness)
         rise, weight = sharpness / top, haste * max(paid, top) / forest.hop.size
-        depth = _grow(routes, between[forest.inward[t]], forest.root[t], price, rise, weight, new)
+        onward, back = between[forest.inward[t]], between[1 - forest.inward[t]]
+        depth = _grow(routes, onward, back, forest.root[t], price, rise, weight, new)
         _add_tree(routes, new, 1.0, load)
         for link in range(len(load)):
             worse += _crowding(load[link], top, sharpness)

@@ -140,7 +140,7 @@ def read_nccl_topology(
 
     What neither the file nor an argument gives is assumed, and named in a warning and in the
     result's `notes`. Raises FormatError if the file is damaged, declares entities, or has no GPU.
-    docs/formats.md has an example.
+    docs/clusters.md has an example.
     """
     host, nodes, notes = read_tree(path), device_count(nodes, "nodes"), Notes(path)
     listed = _named_nics(host)

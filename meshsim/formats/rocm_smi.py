@@ -128,7 +128,7 @@ def read_rocm_smi(
 
     The output has no speeds and no NICs. What is left out here is assumed, and named in a warning
     and in the result's `notes`. Raises FormatError if a table is missing or damaged.
-    docs/formats.md has an example.
+    docs/clusters.md has an example.
     """
     tables, nodes, notes = _read_tables(str(path)), device_count(nodes, "nodes"), Notes(path)
     direct = _direct_links(str(path), tables)

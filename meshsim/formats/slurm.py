@@ -64,7 +64,7 @@ def _entries(where: str, text: str) -> dict[str, str]:
     return entries
 
 
-def _read_switches(path: str | os.PathLike[str]) -> dict[str, Switch]:
+def _read_switches(path: str | os.PathLike[str], notes: Notes) -> dict[str, Switch]:
     switches: dict[str, Switch] = {}
     kinds, sizes, room = set(), [], MAX_DEVICES
     for where, entries in _statements(path):
@@ -87,6 +87,8 @@ def _read_switches(path: str | os.PathLike[str]) -> dict[str, Switch]:
             below = [expand_hosts(entries.get(key, ""), room) for key in ("nodes", "switches")]
         except FormatError as error:
             raise FormatError(f"{where}: {error}") from None
+        if not any(below):
+            notes.add(f"The block {name} lists no nodes.")
         room -= sum(map(len, below))
         switches[name] = Switch(*(list(dict.fromkeys(names)) for names in below))
     if not any(switch.hosts for switch in switches.values()):
@@ -180,9 +182,10 @@ def read_slurm_topology(
 
     The result's `hosts` has the nodes' names in the file's order, and its `ranks_on` places a job
     on a node list. The file has no bandwidths, so what is assumed is named in a warning and in
-    `notes`. Raises FormatError if the file is damaged. docs/formats.md has an example.
+    `notes`. Raises FormatError if the file is damaged. docs/clusters.md has an example.
     """
-    design, switches, notes = machines.machine(machine), _read_switches(path), Notes(path)
+    design, notes = machines.machine(machine), Notes(path)
+    switches = _read_switches(path, notes)
     node, network = design.node_and_fabric(devices_per_node, nics_per_node, nic_bandwidth)
     heights = _heights(path, switches)
     if roots := _unjoined_roots(switches):

@@ -1,6 +1,7 @@
 """Schedules to try, from coarse ones with few steps to fine ones that fill the links."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -9,9 +10,9 @@ from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
 from meshsim.schedules.listing import schedule_of
 from meshsim.schedules.spelling import Table
-from meshsim.synthesis.flows import balance_flows, plan_of_flows, usable_hops, with_slots
+from meshsim.synthesis.flows import balance_flows, fewest_transfers, plan_of_flows, with_slots
 from meshsim.synthesis.hops import Hops
-from meshsim.synthesis.plans import MOST_TRANSFERS, Plan
+from meshsim.synthesis.plans import Plan
 from meshsim.synthesis.timetable import in_fewest_steps, in_least_time
 from meshsim.synthesis.trees import pack_trees, plan_of_trees, roots_of
 from meshsim.topology.network import Ints
@@ -21,6 +22,7 @@ NAME = "synthesized"
 # Chunks for each root, or each pair. Powers of two divide the buffers that people use.
 _CUTS = (1, 4, 16, 32, 64, 128, 256)
 _CUTS_OF_ONE_ROOT = (1, 4, 16, 64, 256, 1024)
+_MOST_TRANSFERS = 2**19
 _SMALLEST_CHUNK = 16  # bytes
 _ENOUGH_TREES = 256  # in all, to fill a cut; past that, chunks share a tree
 _FEWEST_TREES = 16  # of each root
@@ -43,25 +45,26 @@ class Candidates:
         """Those that are worth trying at this size."""
         transfers = self._roots * (self._goal.ranks - 1)
         if self._is_flow:
-            transfers = usable_hops(self._hops)[1]
-        most = min(MOST_TRANSFERS / transfers, self._nbytes / self._roots / _SMALLEST_CHUNK)
+            transfers = fewest_transfers(self._hops)
+        most = min(
+            _MOST_TRANSFERS / transfers, max(1, self._nbytes / self._roots / _SMALLEST_CHUNK)
+        )
         ladder = _CUTS if self._roots > 1 else _CUTS_OF_ONE_ROOT
-        return [cut for cut in ladder if cut <= max(1, most)]
+        return [cut for cut in ladder if cut <= most]
 
     def of_cut(self, cut: int, with_fewest_steps: bool) -> Iterator[Schedule]:
-        """The quickest by a rough count and, if asked, the one of the fewest steps."""
-        plans = {haste: self._plan(cut, haste) for haste in self._hastes}
-        timed = {
-            haste: in_least_time(plan, self._hops, self._nbytes, self._tick)
-            for haste, plan in plans.items()
-        }
-        best, hastiest = min(timed, key=lambda haste: timed[haste].time), self._hastes[0]
+        """Each that is the quickest so far by a rough count and, if asked, the shortest."""
+        least, best = math.inf, self._hastes[-1]
+        for haste in reversed(self._hastes):
+            plan = self._plan(cut, haste)
+            timed = in_least_time(plan, self._hops, self._nbytes, self._tick)
+            if timed.time < least:
+                least, best = timed.time, haste
+                yield self._schedule(plan, timed.step)
+        if with_fewest_steps:
+            yield self._schedule(plan, in_fewest_steps(plan, self._hops, self._nbytes).step)
         if cut > 1:  # finer cuts aim at bandwidth, so they never call for more haste
             self._hastes = self._hastes[self._hastes.index(best) :]
-        yield self._schedule(plans[best], timed[best].step)
-        if with_fewest_steps:
-            step = in_fewest_steps(plans[hastiest], self._hops, self._nbytes).step
-            yield self._schedule(plans[hastiest], step)
 
     def _plan(self, cut: int, haste: float) -> Plan:
         if self._is_flow:

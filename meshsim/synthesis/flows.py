@@ -11,10 +11,9 @@ import numpy as np
 
 from meshsim.schedules.spelling import Table, join
 from meshsim.synthesis.hops import Hops
-from meshsim.synthesis.plans import MOST_TRANSFERS, Plan
-from meshsim.topology.network import Flags, Floats, Ints
+from meshsim.synthesis.plans import Plan
+from meshsim.topology.network import Floats, Ints
 
-_FEW_RANKS = 32
 _ROUNDS = 96
 _SHARPNESS = (4.0, 80.0)  # in the first round and the last
 _MOST_NONZEROS = 2**19  # of the linear program
@@ -48,33 +47,22 @@ def _traffic(hops: Hops, before: Ints) -> Any:
     return sparse.csr_array((np.ones(len(paths)), where), (hops.ranks, len(hops.src)))
 
 
-def usable_hops(hops: Hops) -> tuple[Flags, int]:
-    """By sender and receiver, those that a path may take; and the fewest that all pairs then need.
-
-    A message that runs through other ranks saves a step. But among many ranks, such messages tie
-    the rates of all links together, and `simulate` then takes minutes.
-    """
+def fewest_transfers(hops: Hops) -> int:
+    """For one chunk between each two ranks."""
     from scipy.sparse.csgraph import shortest_path
 
-    every = hops.between >= 0
-    direct = every & hops.is_direct[hops.between]
-    if hops.ranks > _FEW_RANKS:
-        count = int(shortest_path(direct, unweighted=True).sum())
-        if count <= MOST_TRANSFERS:
-            return direct, count
-    return every, len(hops.src)
+    return int(shortest_path(hops.usable, unweighted=True).sum())
 
 
 def balance_flows(hops: Hops, haste: float, tick: Callable[[], float]) -> Flows:
     """Each stop on the way costs `haste` times as much as the average message."""
     from scipy.sparse.csgraph import shortest_path
 
-    usable = usable_hops(hops)[0]
-    cost = usable.astype(float)  # at first, each takes the fewest hops
+    cost = hops.usable.astype(float)  # at first, each takes the fewest hops
     rounds, mean = [], np.zeros(hops.seconds.shape[1])
     for number, sharpness in enumerate(np.geomspace(*_SHARPNESS, _ROUNDS)):
         tick()
-        before = shortest_path(cost * usable, return_predecessors=True)[1].astype(np.int64)
+        before = shortest_path(cost * hops.usable, return_predecessors=True)[1].astype(np.int64)
         traffic = _traffic(hops, before)
         loads = traffic @ hops.seconds
         rounds.append((before, loads, traffic.sum(axis=1)))

@@ -15,9 +15,14 @@ from meshsim.cost import libraries
 from meshsim.cost.placement import Placement
 from meshsim.cost.prices import Tariff
 from meshsim.cost.profile import Profile
-from meshsim.topology.network import Flags, Floats, Ints
+from meshsim.topology.levels import joined
+from meshsim.topology.network import Flags, Floats, Ints, Network
 from meshsim.topology.routing import pairs_of
 from meshsim_kernels.routes import Routes
+
+# A message that runs through other ranks saves a step. Among more ranks than this, such messages
+# are slow to route, and they tie the rates of all links together, so `simulate` takes minutes.
+FEW_RANKS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +43,13 @@ class Hops:
         between[self.src, self.dst] = np.arange(len(self.src))
         return between
 
+    @cached_property
+    def usable(self) -> Flags:
+        """By sender and receiver, whether its route is known and a schedule may use it."""
+        return np.asarray(
+            (self.between >= 0) & (self.is_direct[self.between] | (self.ranks <= FEW_RANKS))
+        )
+
     def routes(self, nbytes: float) -> Routes:
         """For the kernels: the seconds that a chunk of this size takes on each link."""
         starts, links = self.seconds.indptr.astype(np.int64), self.seconds.indices.astype(np.int64)
@@ -54,7 +66,8 @@ def hops_of(placement: Placement, like: Profile) -> Hops:
 
     n, groups, router = placement.ranks, placement.groups, placement.router
     src, dst = np.nonzero(~np.eye(n, dtype=bool))
-    pairs = pairs_of(groups.T[src], groups.T[dst])
+    is_routed = _neighbours(router.network, groups[0])[src, dst] | (n <= FEW_RANKS)
+    pairs = pairs_of(groups.T[src], groups.T[np.where(is_routed, dst, src)])
     routes = placement.routes(pairs)
     links, shares = routes.links[: routes.starts[-1]], routes.shares[: routes.starts[-1]]
     hop, group = np.divmod(np.repeat(np.arange(len(pairs)), np.diff(routes.starts)), len(groups))
@@ -69,7 +82,25 @@ def hops_of(placement: Placement, like: Profile) -> Hops:
     latency = routes.latency + np.where(placement.leaves_host(pairs), tariff.remote_hop, tariff.hop)
     seconds = sparse.csr_array((shares / speed[links], (hop, links)), (len(src), len(speed)))
     slowest = latency.reshape(len(src), -1).max(axis=1)
-    return Hops(n, src, dst, _limiting_links(seconds), slowest, ranks_entered < 2 - 1e-9)
+    is_direct = is_routed & (ranks_entered < 2 - 1e-9)
+    return Hops(n, src, dst, _limiting_links(seconds), slowest, is_direct)
+
+
+def _neighbours(network: Network, members: Ints) -> Flags:
+    """By two members, whether some path joins them that passes through no third."""
+    nodes = np.arange(len(network.names))
+    rank = np.full(len(nodes), -1)
+    rank[members] = np.arange(len(members))
+    outside = (rank[network.tail] < 0) & (rank[network.head] < 0)
+    part = joined(nodes, network.tail[outside], network.head[outside])
+    near = np.zeros((len(members), len(members)), bool)
+    ends = np.append(network.tail, network.head), np.append(network.head, network.tail)
+    own, other = (end[rank[ends[0]] >= 0] for end in ends)
+    near[rank[own[rank[other] >= 0]], rank[other[rank[other] >= 0]]] = True
+    for each in np.unique(part[other[rank[other] < 0]]):
+        around = np.unique(rank[own[part[other] == each]])
+        near[np.ix_(around, around)] = True
+    return near
 
 
 def _limiting_links(seconds: Any) -> Any:

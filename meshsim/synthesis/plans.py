@@ -7,8 +7,6 @@ import numpy as np
 
 from meshsim.topology.network import Flags, Floats, Ints
 
-MOST_TRANSFERS = 2**19  # of a plan that is worth trying
-
 
 @dataclass(frozen=True, eq=False)
 class Plan:

@@ -115,9 +115,8 @@ def _search(
             return
         clock.done, before, work = number / len(cuts), best, 0
         for schedule in candidates.of_cut(cut, with_fewest_steps=has_library):
-            clock.tick()
             yield (priced := cheapest(goal, built_in.nbytes, placement, schedule))
-            best, work = min(best, priced.time), work or _most_work(schedule)
+            best, work = min(best, priced.time), max(work, _most_work(schedule))
         in_vain = 0 if best < _WORTH_IT * before or work < _TOO_FEW else in_vain + 1
         work_by_cut = work / cut
         if in_vain == 2 or best <= _NEAR * bound:

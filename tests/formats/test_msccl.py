@@ -56,7 +56,9 @@ def test_the_other_placing_of_the_buffers_works_and_costs_the_same(path, collect
     assert times[0] == pytest.approx(times[1])
 
 
-@pytest.mark.parametrize("collective", ["all_reduce", "all_to_all"])
+@pytest.mark.parametrize(
+    "collective", [pytest.param("all_reduce", marks=pytest.mark.slow), "all_to_all"]
+)
 def test_a_synthesized_schedule_exports(path, collective):
     schedule = ms.synthesize(collective, ms.topology.ring(5).degrade(0, 1, 0.2), "2MiB")
     assert schedule.algorithm == "synthesized"
@@ -272,6 +274,7 @@ def test_a_damaged_file_is_refused(path, text, message):
         read_msccl(path)
 
 
+@pytest.mark.slow
 def test_whatever_is_accepted_after_a_mutation_is_right_on_the_executor(path):
     write_msccl(ms.schedule("all_reduce", "recursive_doubling", 3), path)
     texts, rng, accepted = [path.read_text(), fused_ring(3), SWAP, APART], random.Random(0), 0
