@@ -77,6 +77,7 @@ __all__ = [
     "simulate_flows",
     "spmd",
     "sweep",
+    "synthesize",
     "testing",
     "topology",
     "trace",
@@ -116,6 +117,7 @@ _NAMES_BY_MODULE = {
     "schedules.registry": "algorithms register_algorithm schedule",
     "sharding": "Mesh NamedSharding P PartitionSpec",
     "sweeps": "Table sweep",
+    "synthesis": "synthesize",
     "topology": "Device Topology device_of hardware",
     "workloads.builder": "WorkloadBuilder",
     "workloads.timeline": "Clock Event Span",
@@ -171,6 +173,7 @@ if TYPE_CHECKING:
     from meshsim.schedules.registry import algorithms, register_algorithm, schedule
     from meshsim.sharding import Mesh, NamedSharding, P, PartitionSpec
     from meshsim.sweeps import Table, sweep
+    from meshsim.synthesis import synthesize
     from meshsim.topology import Device, Topology, device_of, hardware
     from meshsim.workloads.builder import WorkloadBuilder
     from meshsim.workloads.timeline import Clock, Event, Span

@@ -10,7 +10,17 @@ import meshsim
 from meshsim.cli.statuses import BAD_INPUT, INTERRUPTED
 from meshsim.errors import MeshsimError, unknown
 
-_COMMANDS = ("calibrate", "collective", "estimate", "hardware", "plan", "predict", "reshard", "run")
+_COMMANDS = (
+    "calibrate",
+    "collective",
+    "estimate",
+    "hardware",
+    "plan",
+    "predict",
+    "reshard",
+    "run",
+    "synthesize",
+)
 
 
 class _LazyGroup(click.Group):

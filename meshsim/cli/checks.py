@@ -11,6 +11,7 @@ from meshsim.arrays.array import ShardedArray
 from meshsim.arrays.create import from_shards, shard
 from meshsim.cost.estimates import Estimate, estimate
 from meshsim.layout.core import indices_of
+from meshsim.schedules import Schedule
 from meshsim.schedules.collectives import PARTITIONED
 from meshsim.sharding import Mesh, P
 from meshsim.sharding.named_sharding import block_numbers
@@ -42,7 +43,7 @@ class Check:
     mesh: Mesh
     axes: tuple[str, ...]
     op: str
-    algorithm: str
+    algorithm: str | Schedule
     root: int
 
     @property

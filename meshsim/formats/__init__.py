@@ -11,9 +11,14 @@ __all__ = [
     "read_hlo",
     "read_kineto",
     "read_measurements",
+    "read_msccl",
     "read_nccl_tests",
+    "read_nccl_topology",
     "read_nvidia_smi",
+    "read_rocm_smi",
+    "read_slurm_topology",
     "write_chakra",
+    "write_msccl",
 ]
 
 _NAMES_BY_MODULE = {
@@ -23,8 +28,12 @@ _NAMES_BY_MODULE = {
     "csv_table": "read_measurements",
     "hlo.reader": "read_hlo",
     "kineto.profile": "Profile read_kineto",
+    "msccl": "read_msccl write_msccl",
     "nccl_tests": "read_nccl_tests",
+    "nccl_topology": "read_nccl_topology",
     "nvidia_smi": "read_nvidia_smi",
+    "rocm_smi": "read_rocm_smi",
+    "slurm": "read_slurm_topology",
 }
 
 if TYPE_CHECKING:
@@ -34,8 +43,12 @@ if TYPE_CHECKING:
     from meshsim.formats.csv_table import read_measurements
     from meshsim.formats.hlo.reader import read_hlo
     from meshsim.formats.kineto.profile import Profile, read_kineto
+    from meshsim.formats.msccl import read_msccl, write_msccl
     from meshsim.formats.nccl_tests import read_nccl_tests
+    from meshsim.formats.nccl_topology import read_nccl_topology
     from meshsim.formats.nvidia_smi import read_nvidia_smi
+    from meshsim.formats.rocm_smi import read_rocm_smi
+    from meshsim.formats.slurm import read_slurm_topology
 else:
 
     def __getattr__(name: str) -> object:

@@ -160,9 +160,11 @@ def test_the_arguments_that_errors_name_settle_them(saved):
 
 @pytest.mark.parametrize("name", [name for name in formats.__all__ if name.startswith("read_")])
 def test_a_missing_or_huge_file_is_refused(tmp_path, name):
-    read, path = getattr(formats, name), tmp_path / "big.0.et"
+    def read(path):
+        return getattr(formats, name)(path, *["dgx-1"] * (name == "read_slurm_topology"))
+
     with pytest.raises(FormatError, match=r"cannot read|there are no Chakra files"):
-        read(path)
+        read(path := tmp_path / "big.0.et")
     with path.open("wb") as file:
         file.truncate(2**31)
     with pytest.raises(FormatError, match="limit"):
