@@ -54,6 +54,7 @@ def test_hardware_takes_each_kind_of_file(run, hardware, devices, assumed):
     assert len(err.splitlines()) == bool(assumed)
 
 
+@pytest.mark.slow
 def test_a_node_list_costs_what_those_ranks_cost_in_the_whole_cluster(run):
     site = ms.formats.read_slurm_topology("topology.conf", "dgx-a100", oversubscription=8)
     line = "estimate all_to_all 1G --hardware topology.conf --machine dgx-a100 --oversubscription 8"
@@ -66,6 +67,7 @@ def test_a_node_list_costs_what_those_ranks_cost_in_the_whole_cluster(run):
     assert run("hardware topology.conf --nodelist n[7-8] --json")[0]["hosts"] == ["n7", "n8"]
 
 
+@pytest.mark.slow
 def test_a_file_of_one_host_grows_to_the_ranks_and_takes_a_machines_gpus(run):
     builder = ms.WorkloadBuilder(6)
     builder.compute(kernel := ms.compute.Matmul(4096, 4096, 4096))

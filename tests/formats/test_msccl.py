@@ -71,6 +71,7 @@ def test_a_long_pipeline_is_spread_over_channels_to_keep_to_the_limits(path):
     assert back.steps == 151
 
 
+@pytest.mark.slow
 def test_a_limit_that_is_passed_is_named_and_the_old_file_stays(path):
     with pytest.warns(UserWarning, match="RCCL cannot.* 66 thread blocks, and the limit is 64"):
         write_msccl(fan := fan_out(67), path)

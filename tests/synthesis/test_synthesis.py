@@ -74,6 +74,7 @@ def test_an_all_to_all_goes_round_a_slow_link():
     assert_runs_right(made)
 
 
+@pytest.mark.slow
 def test_an_all_reduce_uses_both_directions_of_a_weak_link_at_once():
     """A reduce-scatter and then an all-gather would take 1.5 s."""
     star = tp.switch(4, "100GB/s", 0).degrade(0, "switch", 0.01)
@@ -94,6 +95,7 @@ def test_all_the_groups_of_an_axis_are_routed_round_a_dead_nic():
     assert e.time < 0.95 * min(built_in_times("all_gather", "64MB", mesh, "x"))
 
 
+@pytest.mark.slow
 def test_a_machine_is_priced_with_its_library_and_says_that_nothing_validates_it():
     machine = ms.hardware("dgx-1").without_link(0, 3)
     made = ms.synthesize("all_gather", machine, "256MB")
