@@ -1,6 +1,6 @@
 """Predicted against published training steps: python benchmarks/training_accuracy.py RUNS.csv
 
-It prints the figures of docs/training.md. With --rows, it also prints every run.
+It prints the figures of docs/training-accuracy.md. With --rows, it also prints every run.
 """
 
 import sys
@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 from timing import verdict
-from training_runs import LLAMA, Run, fit, predict, read_runs
+from training_runs import Run, fit, predict, read_runs
 
 from meshsim.support.tables import text_table
 
@@ -80,10 +80,8 @@ if __name__ == "__main__":
     print_rows(runs if "--rows" in sys.argv else [run for run in runs if run not in on_a100])
 
     shipped = {run: predict(run).time for run in runs}
-    # The H100 has one source to fit, so there one run is left out at a time.
-    folds = grouped(on_a100, lambda run: run.source)
-    folds += [[run] for run in runs if run.device == "h100" and run.source != LLAMA]
-    unseen = held_out(runs, folds) | {run: shipped[run] for run in runs if run.source == LLAMA}
+    # The H100's constants are fitted to recent runs, and so to none of these.
+    unseen = shipped | held_out(runs, grouped(on_a100, lambda run: run.source))
     print("| source | runs | error | worst | held out | baseline |\n|---|--:|--:|--:|--:|--:|")
     for alike in grouped(runs, lambda run: run.source):
         name, worst = alike[0].source, max((shipped[r] / r.time - 1 for r in alike), key=abs)

@@ -18,7 +18,7 @@ from meshsim.training.program import Program
 from meshsim.training.screening import Screen
 
 MEGATRON_VOCAB = 51200  # where a GPT run gives none
-LLAMA = "llama3_table4"  # never fitted: its schedule is its own, and its count of FLOPs unstated
+LLAMA = "llama3_table4"  # its schedule is its own, and its count of FLOPs unstated
 
 SOFTWARE = {"a100": "megatron-2021", "h100": "megatron-core"}
 
@@ -120,15 +120,12 @@ def screened(run: Run, constants: Constants) -> float:
     plan, (device, software) = predict(run, START).plan, _with(run, constants)
     job = Job(run.model, run.topology, run.batch, run.seq, software)
     job.device, job.routes = device, _ROUTES[run]
-    return Screen(job, [plan.shape]).bounds(Program(job, plan))[0][0]
+    return Screen(job, [plan]).bounds(Program(job, plan))[0][0]
 
 
 def fit(runs: Sequence[Run]) -> Constants:
     """For runs on one device type. Each source weighs the same, and an outlier pulls little."""
-    runs = [run for run in runs if run.source != LLAMA]
     start, names = START, Constants._fields
-    if len({run.plan.dp for run in runs}) == 1:  # as on the H100: that cannot tell the spread
-        names = names[:2]
     engine = {run: predict(run, start).time / screened(run, start) for run in runs}
     rows = Counter(run.source for run in runs)
 
@@ -155,7 +152,5 @@ def fit(runs: Sequence[Run]) -> Constants:
         (None, None),
     )
     return scaled(
-        minimize(
-            loss, simplex[0], method="Nelder-Mead", bounds=bounds[: len(names)], options=options
-        ).x
+        minimize(loss, simplex[0], method="Nelder-Mead", bounds=bounds, options=options).x
     )

@@ -1,5 +1,8 @@
 """`meshsim plan`."""
 
+import contextlib
+import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +14,42 @@ from meshsim.cli.statuses import FAILED, INTERRUPTED
 from meshsim.support.tables import text_table
 from meshsim.training.ranking import comparison, record_of
 
-_NARROWED = ("dp", "tp", "pp", "cp", "ep", "microbatch", "interleave", "zero")
+_NARROWED = (
+    "dp",
+    "tp",
+    "pp",
+    "cp",
+    "ep",
+    "microbatch",
+    "interleave",
+    "zero",
+    "replicas",
+    "expert_tp",
+)
+_DAY, _HOUR = 86400, 3600
+_SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "g": "e9", "t": "e12"}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _tokens(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    number = text.strip().lower()
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", number):
+        number = number.replace(",", "")
+    with contextlib.suppress(ValueError):
+        count = float(number[:-1].strip() + _SUFFIXES.get(number[-1:], number[-1:]))
+        if 1 <= count < math.inf:
+            return count
+    raise click.BadParameter(f"{text!r} is not a number of tokens, such as 15T, 300B or 1e12.")
 
 
 def _narrowing_options(command: options.Command) -> options.Command:
     flags = (
-        click.option(f"--{name}", metavar="N[,N]", help="Try only these.") for name in _NARROWED
+        click.option(_flag(name), metavar="N[,N]", help="Try only these.") for name in _NARROWED
     )
     return options._all_of(*flags)(command)
 
@@ -29,10 +62,14 @@ def _narrowing_options(command: options.Command) -> options.Command:
 @click.option("--top", type=click.IntRange(1), default=5, show_default=True, help="Plans to show.")
 @_narrowing_options
 @click.option("--recompute", metavar="HOW[,HOW]", help="Of none, selective and full.")
+@click.option("--schedule", metavar="NAME[,NAME]", help="Of 1f1b, gpipe, zero_bubble and dualpipe.")
 @click.option("--order", metavar="pp,dp,tp", help="The axes, outermost first. Default: the best.")
 @click.option("--overlap", metavar="AXES|all|none", help="Whose communication runs beside compute.")
 @click.option("--flash-attention/--no-flash-attention", default=None)
 @click.option("--software", metavar="NAME", help="Such as megatron-core or torchtitan.")
+@click.option("--dtype", default="bfloat16", show_default=True, help="Or float8, or float4.")
+@click.option("--imbalance", default=1.0, help="Tokens of the fullest device of ep over the mean.")
+@click.option("--tokens", metavar="N", callback=_tokens, help="Of the whole run, such as 15T.")
 @click.option("--csv", "csv_path", metavar="FILE", help="Also write every plan that fits.")
 @options.save_option
 @options.report_option
@@ -46,7 +83,7 @@ def plan(
     csv_path: str | None,
     save: Path | None,
     report: Path | None,
-    software: str | None,
+    tokens: float | None,
     plot: Path | None,
     as_json: bool,
     **rest: Any,
@@ -57,19 +94,21 @@ def plan(
     """
     given = {name: rest.pop(name) for name in ("order", "overlap", "flash_attention")}
     given["overlap"] = {"all": True, "none": False}.get(given["overlap"], given["overlap"])
-    if (recompute := rest.pop("recompute")) is not None:
-        given["recompute"] = [each.strip() for each in recompute.split(",")]
+    given |= {name: rest.pop(name) for name in ("software", "dtype", "imbalance")}
+    for name in ("recompute", "schedule"):
+        if (text := rest.pop(name)) is not None:
+            given[name] = [each.strip() for each in text.split(",")]
     for name in _NARROWED:
         if (text := rest.pop(name)) is not None:
-            given[name] = [options._number(each, f"--{name}", "1,2") for each in text.split(",")]
+            given[name] = [options._number(each, _flag(name), "1,2") for each in text.split(",")]
     if (topology := options.topology_of(**rest)) is None:
         raise click.UsageError("plan needs --hardware NAME. `meshsim hardware` lists the names.")
 
-    found = training.search(model, topology, batch, seq, software=software, **given)
+    found = training.search(model, topology, batch, seq, **given)
     if as_json:
-        options.echo_json(_document(found, top))
+        options.echo_json(_document(found, top, tokens))
     else:
-        click.echo(_report(found, top))
+        click.echo(_report(found, top, tokens))
     if csv_path is not None:
         found.to_csv(csv_path)
     if found or found.closest:
@@ -84,7 +123,16 @@ def _contenders(found: training.Ranking, top: int) -> training.Ranking:
     return found._with(found._best_by_sizes(top))
 
 
-def _report(found: training.Ranking, top: int) -> str:
+def _whole_run(step: training.Step, tokens: float) -> dict[str, float]:
+    seconds = tokens / step.tokens_per_second
+    return {"days": seconds / _DAY, "gpu_hours": seconds * step.plan.devices / _HOUR}
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def _report(found: training.Ranking, top: int, tokens: float | None) -> str:
     if not found:
         return str(found)
     contenders = _contenders(found, top)
@@ -96,6 +144,11 @@ def _report(found: training.Ranking, top: int) -> str:
         *notes,
         f"\nPlan 1: {best.explain()}",
     ]
+    if tokens:
+        lines.append(f"\nFor {tokens:,.0f} tokens, with no restarts or checkpoints:")
+        for place, step in enumerate(contenders, start=1):
+            days, hours = (_rounded(each) for each in _whole_run(step, tokens).values())
+            lines.append(f"  Plan {place} is predicted to take {days} days, and {hours} GPU-hours.")
     if others:
         lines.append("\nWhy it wins:")
     for place, other in enumerate(others, start=2):
@@ -103,18 +156,22 @@ def _report(found: training.Ranking, top: int) -> str:
     return "\n".join(lines)
 
 
-def _document(found: training.Ranking, top: int) -> dict[str, Any]:
+def _document(found: training.Ranking, top: int, tokens: float | None) -> dict[str, Any]:
     def described(step: training.Step) -> dict[str, Any]:
         record = record_of(step)
         return {"predicted_time" if key == "time" else key: record[key] for key in record} | {
             "memory_by_kind": dict(step.memory),
             "breakdown": step.breakdown,
             "basis": step.basis,
+            **(_whole_run(step, tokens) if tokens else {}),
         }
 
     return {
         "model": found._job.model.name,
         "topology": found._job.topology.name,
+        "software": found._job.software.name,
+        "dtype": found._job.dtype,
+        "tokens": tokens,
         "considered": found.considered,
         "fit": len(found),
         "interrupted": found.interrupted,

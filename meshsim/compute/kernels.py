@@ -1,13 +1,13 @@
 """The three kinds of kernel. Each says what is computed, and knows nothing of any device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from meshsim.compute.dtypes import BITS, dtype_name
-from meshsim.errors import WorkloadError, whole_number
+from meshsim.errors import MeshsimError, WorkloadError, whole_number
 from meshsim.units import MAX_SIZE, Quantity, parse_size
 
 
@@ -17,10 +17,11 @@ def _size(value: object, what: str) -> int:
     return whole_number(value, what, WorkloadError, 0, MAX_SIZE)
 
 
-def _flag(value: object, what: str) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise WorkloadError(f"{what} must be True or False, not {value!r}.")
-    return bool(value)
+def flag(value: object, what: str, error: type[MeshsimError]) -> bool:
+    """Return `value` as a bool. Text such as "false" would be true, so it raises `error`."""
+    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise error(f"{what} must be True or False, not {value!r}.")
 
 
 def _bytes(elements: int, dtype: str) -> int:
@@ -39,6 +40,7 @@ class Matmul:
 
     dtype: that of the operands, as a name or a NumPy dtype. Below 16 bits, the [m, k] operand is
         the activations, which are quantised on the way in.
+    quantised: whether the activations come in `dtype` already, so that none of that is paid here.
 
     >>> op = Matmul(4096, 1024, 512)
     >>> op.flops, op.nbytes
@@ -50,9 +52,16 @@ class Matmul:
     k: int
     dtype: str
     batch: int
+    quantised: bool = field(default=False, repr=False)
 
     def __init__(
-        self, m: int, n: int, k: int, dtype: DTypeLike = "bfloat16", batch: int = 1
+        self,
+        m: int,
+        n: int,
+        k: int,
+        dtype: DTypeLike = "bfloat16",
+        batch: int = 1,
+        quantised: bool = False,
     ) -> None:
         self.__dict__.update(
             m=_size(m, "Matmul's m"),
@@ -60,6 +69,7 @@ class Matmul:
             k=_size(k, "Matmul's k"),
             dtype=dtype_name(dtype),
             batch=_size(batch, "Matmul's batch"),
+            quantised=flag(quantised, "Matmul's quantised", WorkloadError),
         )
 
     @property
@@ -123,11 +133,11 @@ class Attention:
             head_dim=_size(head_dim, "Attention's head_dim"),
             kv_heads=_size(heads if kv_heads is None else kv_heads, "Attention's kv_heads"),
             kv_seq=_size(seq if kv_seq is None else kv_seq, "Attention's kv_seq"),
-            causal=_flag(causal, "Attention's causal"),
+            causal=flag(causal, "Attention's causal", WorkloadError),
             window=None if window is None else _size(window, "Attention's window"),
             dtype=dtype_name(dtype),
-            backward=_flag(backward, "Attention's backward"),
-            portable=_flag(portable, "Attention's portable"),
+            backward=flag(backward, "Attention's backward", WorkloadError),
+            portable=flag(portable, "Attention's portable", WorkloadError),
         )
         if self.heads and (not self.kv_heads or self.heads % self.kv_heads):
             raise WorkloadError(

@@ -42,7 +42,7 @@ def _matmul(work: MatmulWork, c: Constants) -> Terms:
     )
     products = work.products + c.idle_tiles * work.one_tile
     # Quantising takes two more kernels: one finds the scale, and one casts.
-    launch = c.matmul_launch * (1 + 2 * (work.halvings > 0))
+    launch = c.matmul_launch * (1 + 2 * (work.quantising > 0))
     preparation = c.prepare_passes * work.quantising
     arithmetic = products / efficiency + c.output_flops * work.outputs
     return launch, preparation, arithmetic, work.traffic / (narrow * c.operand_efficiency)

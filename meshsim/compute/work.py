@@ -117,7 +117,9 @@ def _matmul_work(op: Matmul, device: DeviceType) -> MatmulWork:
         2 * TILE**2 * _unsplit(k) * min(flop, flop_16),  # slow dtypes take smaller tiles
         outputs * flop_16,
         memory_seconds(nbytes, device),
-        memory_seconds(batch * m * k * (2 + size), device) if halvings else 0.0,
+        memory_seconds(batch * m * k * (2 + size), device)
+        if halvings and not op.quantised
+        else 0.0,
         halvings,
         vector,
     )

@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from meshsim.errors import FormatError, ShardingError, unknown, whole_number
-from meshsim.models.transformer import Transformer, flag
+from meshsim.errors import FormatError, unknown
+from meshsim.models.families import from_config
+from meshsim.models.transformer import Transformer
 from meshsim.support.files import read_json
 
 ModelLike: TypeAlias = Transformer | str | os.PathLike[str] | Mapping[str, Any]
@@ -36,27 +37,6 @@ _NAMED = (
     _mixtral(56, 6144, 48, ffn=16384, name="mixtral-8x22b"),
 )
 
-# For each `model_type`, the key of its config that gives each argument of Transformer.
-_SIZES = {
-    "layers": "num_hidden_layers",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "ffn": "intermediate_size",
-    "vocab": "vocab_size",
-}
-_LLAMA = _SIZES | {"kv_heads": "num_key_value_heads", "head_dim": "head_dim"}
-_MIXTRAL = _LLAMA | {"experts": "num_local_experts", "top_k": "num_experts_per_tok"}
-_GPT2 = {"layers": "n_layer", "hidden": "n_embd", "heads": "n_head", "ffn": "n_inner"}
-_KEYS = {
-    "gpt2": _SIZES | _GPT2 | {"positions": "n_positions"},
-    "gpt_neox": _SIZES,
-    **dict.fromkeys(("llama", "mistral", "phi3", "qwen2", "qwen3"), _LLAMA),
-    "mixtral": _MIXTRAL,
-    "qwen3_moe": _MIXTRAL | {"ffn": "moe_intermediate_size"},
-}
-_OPTIONAL = ("n_inner", "num_key_value_heads", "head_dim")
-_NOT_GATED = ("gpt2", "gpt_neox")
-
 
 def model_names() -> list[str]:
     """The names that `model` knows."""
@@ -68,11 +48,14 @@ def model(source: ModelLike) -> Transformer:
 
     >>> model("llama3-70b").parameters
     70553706496
+
+    Of a multimodal config it takes the language model. Raises FormatError for a config that cannot
+    be read, or that has a feature which is not modelled.
     """
     if isinstance(source, Transformer):
         return source
     if isinstance(source, Mapping):
-        return _from_config(source, "the config")
+        return from_config(source, "the config")
     if not isinstance(source, str | os.PathLike):
         raise FormatError(
             f"a model is a Transformer, a name, or a config's path or dict, not {source!r}."
@@ -85,34 +68,4 @@ def model(source: ModelLike) -> Transformer:
             names = unknown("model", source, model_names())
             raise FormatError(f"{names} For any other, give the path of its config.json.")
     path = Path(source) / "config.json" if os.path.isdir(source) else Path(source)
-    return _from_config(read_json(path, MAX_CONFIG_BYTES), str(path))
-
-
-def _from_config(config: object, where: str) -> Transformer:
-    if not isinstance(config, Mapping) or "model_type" not in config:
-        raise FormatError(f'{where} is not a Hugging Face config: it lacks "model_type".')
-    kind = str(config["model_type"])
-    if kind not in _KEYS:
-        raise FormatError(
-            f"{where}: the model_type {kind!r} is not one of {', '.join(_KEYS)}. "
-            "Describe the model with Transformer(...)."
-        )
-    if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
-        raise FormatError(f"{where} mixes dense and expert layers, and all layers must be alike.")
-    config = {"num_local_experts": config.get("num_experts"), **config}  # Qwen's older spelling
-    try:
-        sizes: dict[str, Any] = {}
-        for argument, key in _KEYS[kind].items():
-            if config.get(key) is not None:
-                sizes[argument] = whole_number(config[key], f'"{key}"', ShardingError)
-            elif key not in _OPTIONAL:
-                raise FormatError(f'{where} lacks "{key}", which a {kind} model needs.')
-        return Transformer(
-            **sizes,
-            gated=kind not in _NOT_GATED,
-            dropout=kind == "gpt2",
-            tied=flag(config.get("tie_word_embeddings", kind == "gpt2"), '"tie_word_embeddings"'),
-            name=kind,
-        )
-    except ShardingError as error:
-        raise FormatError(f"{where}: {error}") from None
+    return from_config(read_json(path, MAX_CONFIG_BYTES), str(path))

@@ -1,30 +1,40 @@
 """A plan: how a training step is split over devices."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal
 
+from meshsim.compute.kernels import flag
 from meshsim.errors import ShardingError, unknown, whole_number
-from meshsim.models.transformer import flag, undivided
+from meshsim.models.transformer import undivided
 from meshsim.topology.network import MAX_DEVICES
 
 # Megatron's order, from the axis whose neighbours are furthest apart to the innermost one.
 AXES = ("pp", "dp", "ep", "cp", "tp")
 RECOMPUTE = ("none", "selective", "full")
+SCHEDULES = ("1f1b", "gpipe", "zero_bubble", "dualpipe")
 
 
 @dataclass(frozen=True, repr=False)
 class Parallelism:
-    """It takes dp x tp x pp x cp devices. As in Megatron, the `ep` devices are part of `dp`.
+    """It takes dp x tp x pp x cp devices. As in Megatron, `ep` takes no more: it regroups them.
 
     >>> plan = Parallelism(dp=8, ep=4, tp=2, zero=1)
     >>> plan.devices, plan.shape
     (16, {'dp': 2, 'ep': 4, 'tp': 2})
+    >>> folded = Parallelism(dp=16, tp=2, ep=32)
+    >>> folded.shape, folded.expert_shape
+    ({'dp': 16, 'tp': 2}, {'dp': 1, 'ep': 32, 'tp': 1})
 
     `microbatch` counts sequences, and `interleave` the chunks of layers on each pipeline stage.
     `order` lays the axes on the hardware, outermost first, and may leave out those of size 1.
     `overlap` names the axes whose communication runs beside compute; True is all, and False none.
     Where it or `flash_attention` is None, a step takes what is usual for its model and device.
+    `schedule` is the order of a pipeline's passes. ZeRO shards over dp / `replicas` (HSDP).
+    `expert_tp` splits each expert. If None, it is tp where ep divides dp x cp, and otherwise 1.
+
+    Raises ShardingError for sizes that do not divide, with the nearest that do.
     """
 
     dp: int = 1
@@ -41,29 +51,67 @@ class Parallelism:
     order: Sequence[str] = AXES
     overlap: Sequence[str] | bool | None = None
     flash_attention: bool | None = None
+    schedule: Literal["1f1b", "gpipe", "zero_bubble", "dualpipe"] = "1f1b"
+    replicas: int = 1
+    expert_tp: int | None = None
 
     def __post_init__(self) -> None:
         known = self.__dict__
-        for name in (*AXES, "microbatch", "interleave"):
+        for name in (*AXES, "microbatch", "interleave", "replicas"):
             known[name] = whole_number(known[name], name, ShardingError, 1, MAX_DEVICES)
         known["zero"] = whole_number(self.zero, "zero", ShardingError, 0, 3)
-        known["sequence_parallel"] = flag(self.sequence_parallel, "sequence_parallel")
+        known["sequence_parallel"] = flag(
+            self.sequence_parallel, "sequence_parallel", ShardingError
+        )
         known["overlap"] = overlapped_axes(self.overlap)
         if self.flash_attention is not None:
-            known["flash_attention"] = flag(self.flash_attention, "flash_attention")
+            known["flash_attention"] = flag(self.flash_attention, "flash_attention", ShardingError)
         if self.recompute not in RECOMPUTE:
             raise ShardingError(unknown("recompute", self.recompute, RECOMPUTE))
-        if self.dp % self.ep:
-            remedy = f"Experts are spread over devices of dp, so try dp={self.dp * self.ep}."
-            raise ShardingError(undivided("dp", self.dp, "ep", self.ep, remedy))
+        if self.schedule not in SCHEDULES:
+            raise ShardingError(unknown("schedule", self.schedule, SCHEDULES))
+        if self.expert_tp is not None:
+            known["expert_tp"] = whole_number(self.expert_tp, "expert_tp", ShardingError)
+        self._check_divisions()
+        known["order"] = self._canonical(axes_in(self.order, "order"))
+
+    def _check_divisions(self) -> None:
         if self.interleave > 1 and self.pp == 1:
             raise ShardingError(f"interleave={self.interleave} needs a pipeline, and pp is 1.")
-        named = axes_in(self.order, "order")
-        if missing := [axis for axis in AXES if axis not in named and self._size(axis) > 1]:
-            raise ShardingError(f"the order {named} leaves out {missing[0]!r}. Give it a place.")
-        # An axis of size 1 has no place, so it must not tell equal plans apart.
-        order = [axis for axis in named if self._size(axis) > 1]
-        known["order"] = AXES if order == sorted(order, key=AXES.index) else completed(order)
+        if self.dp % self.replicas:
+            remedy = f"The nearest plan has replicas={nearest_divisor(self.dp, self.replicas)}."
+            raise ShardingError(undivided("dp", self.dp, "replicas", self.replicas, remedy))
+        stage, split = self.dp // self.replicas * self.cp * self.tp, self._expert_tp
+        if stage % (self.ep * split):
+            whole = "dp / replicas x cp x tp" if self.replicas > 1 else "dp x cp x tp"
+            if stage % self.ep:
+                fix = (
+                    f"ep={nearest_divisor(stage // math.gcd(stage, self.expert_tp or 1), self.ep)}"
+                )
+                fix += f", or dp={math.lcm(self.dp // self.replicas, self.ep) * self.replicas}"
+            else:
+                fix = f"expert_tp={nearest_divisor(stage // self.ep, split)}"
+            remedy = f"Experts are spread over those devices, so the nearest plan has {fix}."
+            part = "ep x expert_tp" if split > 1 else "ep"
+            raise ShardingError(undivided(whole, stage, part, self.ep * split, remedy))
+
+    def _canonical(self, named: tuple[str, ...]) -> tuple[str, ...]:
+        """An axis of size 1 has no place, so it must not tell equal plans apart."""
+        carved = [axis for axis in named if self._size(axis, folded=False) > 1]
+        is_usual = carved == sorted(carved, key=AXES.index)
+        folded = (
+            self._must_fold or (self.ep > 1 and "ep" not in named) or (is_usual and self.cp > 1)
+        )
+        if folded and "ep" in named and (self.dp == self.ep or "dp" not in named):
+            named = tuple("dp" if axis == "ep" else axis for axis in named if axis != "dp")
+        for axis in AXES:
+            if axis not in named and self._size(axis, folded) > 1:
+                raise ShardingError(f"the order {named} leaves out {axis!r}. Give it a place.")
+        order = [axis for axis in named if self._size(axis, folded) > 1]
+        if order == sorted(order, key=AXES.index):
+            return AXES
+        absent = [axis for axis in AXES if axis not in order and (axis != "ep" or self.ep == 1)]
+        return (*absent, *order)
 
     @property
     def devices(self) -> int:
@@ -72,12 +120,53 @@ class Parallelism:
 
     @property
     def shape(self) -> dict[str, int]:
-        """The mesh: its axes of more than one device, outermost first."""
-        return {axis: self._size(axis) for axis in self.order if self._size(axis) > 1}
+        """The mesh: its axes of more than one device, outermost first.
 
-    def _size(self, axis: str) -> int:
-        size: int = self.dp // self.ep if axis == "dp" else getattr(self, axis)
+        Where ep takes devices of dp alone, it is an axis. Folded over others, it is not.
+        """
+        folded = self._is_folded
+        return {axis: size for axis in self.order if (size := self._size(axis, folded)) > 1}
+
+    @property
+    def expert_shape(self) -> dict[str, int]:
+        """A stage's devices as experts use them: copies of each, experts, and parts of one."""
+        copies = self.dp * self.cp * self.tp // (self.ep * self._expert_tp)
+        return {"dp": copies, "ep": self.ep, "tp": self._expert_tp}
+
+    @property
+    def _expert_tp(self) -> int:
+        return self.expert_tp or (1 if self.dp // self.replicas * self.cp % self.ep else self.tp)
+
+    @property
+    def _must_fold(self) -> bool:
+        return self.dp // self.replicas % self.ep > 0 or self._expert_tp != self.tp
+
+    @property
+    def _is_folded(self) -> bool:
+        """Whether ep takes neighbouring devices, of whichever axes, as it does in Megatron."""
+        return self._must_fold or "ep" not in self.order or (self.order == AXES and self.cp > 1)
+
+    def _size(self, axis: str, folded: bool) -> int:
+        carved = 1 if folded else self.ep
+        size: int = {"dp": self.dp // carved, "ep": carved}.get(axis) or getattr(self, axis)
         return size
+
+    @property
+    def _group_sizes(self) -> dict[str, int]:
+        """How many devices take part in a transfer, by whom it is among."""
+        replicas, split = self.replicas if self.zero else 1, self._expert_tp
+        shards = self.dp // replicas * self.cp
+        return {
+            "tp": self.tp,
+            "cp": self.cp,
+            "ep": self.ep,
+            "pp": self.pp,
+            "dp": shards,
+            "replicas": replicas,
+            "expert_dp": shards * self.tp // (self.ep * split),
+            "expert_replicas": replicas,
+            "expert_tp": split,
+        }
 
     def _but(self, **changes: object) -> "Parallelism":
         """Like `dataclasses.replace`, for values that have been checked, and ten times as quick."""
@@ -92,9 +181,14 @@ class Parallelism:
         return f"Parallelism({', '.join(f'{name}={value!r}' for name, value in given.items())})"
 
 
-def completed(order: Sequence[str]) -> tuple[str, ...]:
-    """All five axes, with those that `order` leaves out in front."""
-    return (*(axis for axis in AXES if axis not in order), *order)
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def nearest_divisor(number: int, wanted: int) -> int:
+    """The largest that is no more than `wanted`."""
+    return max(n for n in divisors(number) if n <= wanted)
 
 
 def axes_in(names: object, what: str) -> tuple[str, ...]:

@@ -1,20 +1,19 @@
 """The shape of a decoder-only transformer, and how many parameters that makes."""
 
-from dataclasses import dataclass, field
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
-import numpy as np
-
+from meshsim.compute.kernels import flag
 from meshsim.errors import ShardingError, whole_number
+from meshsim.models.blocks import MAX_WIDTH, MLP, AttentionBlock, Experts, GroupedAttention, Layer
 
 MAX_LAYERS = 4096
-MAX_WIDTH = 2**24
 
-
-def flag(value: object, what: str) -> bool:
-    """Return `value` as a bool. Text such as "false" would be true, so it is refused."""
-    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
-        return bool(value)
-    raise ShardingError(f"{what} must be True or False, not {value!r}.")
+Block = TypeVar("Block", bound=AttentionBlock | MLP | Experts)
 
 
 def undivided(whole: str, amount: int, part: str, parts: int, remedy: str) -> str:
@@ -24,6 +23,18 @@ def undivided(whole: str, amount: int, part: str, parts: int, remedy: str) -> st
         f"{part} does not divide {whole}: {amount:,} / {parts:,} = {quotient:,} "
         f"remainder {remainder:,}. {remedy}"
     )
+
+
+def deal_layers(layers: int, chunks: int) -> list[int]:
+    """As evenly as can be. The last and first chunks, with the head and embedding, go short first.
+
+    >>> deal_layers(14, 4)
+    [3, 4, 4, 3]
+    """
+    dealt = [-(-layers // chunks)] * chunks
+    for short in range(sum(dealt) - layers):
+        dealt[short - 1] -= 1
+    return dealt
 
 
 @dataclass(frozen=True, init=False)
@@ -37,6 +48,14 @@ class Transformer:
     `tied` between the embedding and the output. `gated=True` makes it Llama's: a SwiGLU MLP of
     about 8/3 x hidden, with none of those three. `bias`, `dropout` and `tied` override that.
     `positions` counts learned position embeddings.
+
+    `pattern` lists layers that differ from that, and repeats until there are `layers`. What their
+    blocks leave out is the model's own. `left_out` names what a config has and the model has not.
+
+    >>> local = Layer(GroupedAttention(window=128))
+    >>> mixed = Transformer(4, 512, 8, vocab=1000, pattern=[local, Layer()])
+    >>> [layer.attention.window for layer in mixed.stack]
+    [128, 0, 128, 0]
     """
 
     layers: int
@@ -54,6 +73,8 @@ class Transformer:
     dropout: bool
     tied: bool
     name: str = field(compare=False)
+    pattern: tuple[Layer, ...] = field(repr=False, hash=False)
+    left_out: tuple[str, ...] = field(compare=False, repr=False)
 
     def __init__(
         self,
@@ -73,13 +94,17 @@ class Transformer:
         dropout: bool | None = None,
         tied: bool | None = None,
         name: str = "transformer",
+        pattern: Sequence[Layer] = (),
+        left_out: Sequence[str] = (),
     ) -> None:
         def keep(what: str, value: object, low: int = 1, high: int = MAX_WIDTH) -> None:
             self.__dict__[what] = whole_number(value, what, ShardingError, low, high)
 
-        self.__dict__.update(name=str(name), gated=flag(gated, "gated"))
+        self.__dict__.update(name=str(name), gated=flag(gated, "gated", ShardingError))
         for what, given in {"bias": bias, "dropout": dropout, "tied": tied}.items():
-            self.__dict__[what] = not self.gated if given is None else flag(given, what)
+            self.__dict__[what] = (
+                not self.gated if given is None else flag(given, what, ShardingError)
+            )
         keep("layers", layers, high=MAX_LAYERS)
         keep("hidden", hidden)
         keep("heads", heads)
@@ -94,61 +119,121 @@ class Transformer:
             remedy = "Change one of them, or give head_dim."
             raise ShardingError(undivided("hidden", self.hidden, "heads", self.heads, remedy))
         keep("head_dim", self.hidden // self.heads if head_dim is None else head_dim)
-        if self.heads % self.kv_heads:
-            remedy = "Each key-value head must serve as many heads as the others."
-            raise ShardingError(undivided("heads", self.heads, "kv_heads", self.kv_heads, remedy))
+        self.__dict__.update(pattern=self._shortest(pattern), left_out=tuple(left_out))
+        for layer in self._kinds:
+            _check(layer)
 
-    @property
+    @cached_property
+    def stack(self) -> tuple[Layer, ...]:
+        """Every layer in order, with all its sizes filled in."""
+        filled = [self._filled(layer) for layer in self.pattern or [self._plain]]
+        return tuple(itertools.islice(itertools.cycle(filled), self.layers))
+
+    @cached_property
     def parameters(self) -> int:
         """How many there are in all."""
-        return self._parameters_with(self.experts)
+        return self._parameters_with("count")
 
     @property
     def active_parameters(self) -> int:
         """How many one token uses: of each layer's experts, only `top_k`."""
-        return self._parameters_with(self.top_k)
+        return self._parameters_with("top_k")
 
-    def flops_per_token(self, seq: int) -> int:
-        """The matmul FLOPs of a forward and a backward pass, which is what MFU counts.
+    def flops_per_token(self, seq: int, causal: bool = False) -> int:
+        """The matmul FLOPs of a forward and a backward pass, without recomputation.
 
-        As is customary, attention counts in full though half is masked, and recomputation does not.
+        causal: count only the scores that the mask leaves, as MFU does. Many papers count them all.
         """
-        mlp = self.top_k * (3 if self.gated else 2) * self.ffn
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        weights = self.hidden * (attention + mlp) + self._router
-        scores = 2 * whole_number(seq, "seq", ShardingError) * self.heads * self.head_dim
-        return 6 * (self.layers * (weights + scores) + self.hidden * self.vocab)
+        seq = whole_number(seq, "seq", ShardingError)
+        products = float(self.hidden * self.vocab)
+        for layer, times in self._kinds.items():
+            blocks = [(layer.attention, 1), (layer.mlp, 1)]
+            if isinstance(layer.mlp, Experts):
+                blocks.append((layer.mlp.expert, layer.mlp.top_k))
+            weights = sum(
+                n * each.inputs * each.outputs
+                for block, n in blocks
+                for each in block.matrices(self.hidden, 1)
+            )
+            products += times * (weights + layer.attention.mixing(seq, causal))
+        return round(6 * products)
 
-    def _parameters_with(self, experts: int) -> int:
-        layer = self._shared(1) + experts * self._expert(1)
-        ends = self._embedding(1) + self._head(1) - self.tied * self._table(1)
-        return self.layers * layer + ends
+    @cached_property
+    def _kinds(self) -> dict[Layer, int]:
+        """The distinct layers in order of appearance, and how many there are of each."""
+        return dict(Counter(self.stack))
+
+    @cached_property
+    def _kind_of(self) -> tuple[int, ...]:
+        """By layer, its place among those."""
+        places = {layer: place for place, layer in enumerate(self._kinds)}
+        return tuple(places[layer] for layer in self.stack)
+
+    @cached_property
+    def _routed(self) -> tuple[Experts, ...]:
+        """Its distinct blocks of experts."""
+        return tuple(dict.fromkeys(x.mlp for x in self._kinds if isinstance(x.mlp, Experts)))
+
+    @property
+    def _plain(self) -> Layer:
+        return Layer(mlp=Experts() if self.experts > 1 else MLP())
+
+    def _shortest(self, pattern: Sequence[Layer]) -> tuple[Layer, ...]:
+        """One round of it, or nothing if its layers are the plain one."""
+        layers = tuple(pattern) if isinstance(pattern, Iterable) else (None,)
+        if not all(isinstance(layer, Layer) for layer in layers):
+            raise ShardingError(f"pattern must be a list of Layers, not {pattern!r}.")
+        if {self._filled(layer) for layer in set(layers)} <= {self._filled(self._plain)}:
+            return ()
+        size = len(layers)
+        periods = (n for n in range(1, size + 1) if not size % n and layers[n:] == layers[:-n])
+        return layers[: next(periods)]
+
+    def _filled(self, layer: Layer) -> Layer:
+        sizes = {"width": self.ffn, "count": self.experts, "output_bias": self.bias}
+        own: dict[str, Any] = vars(self) | sizes
+
+        def filled(block: Block) -> Block:
+            missing = (k for k, v in vars(block).items() if not v and v is not False and k in own)
+            return replace(block, **{name: own[name] for name in missing})
+
+        mlp = filled(layer.mlp)
+        if isinstance(mlp, Experts) and mlp.count == 1:
+            mlp = replace(mlp.expert, width=mlp.width + mlp.shared_width)
+        return Layer(filled(layer.attention), mlp, layer.norms)
+
+    def _parameters_with(self, experts: str) -> int:
+        total = self._embedding(1) + self._head(1) - self.tied * self._table(1)
+        for layer, times in self._kinds.items():
+            routed = getattr(layer.mlp, experts, 0) * self._expert(layer, 1)
+            total += times * (self._shared(layer, 1) + routed)
+        return total
 
     @property
     def _norm(self) -> int:
         return self.hidden * (1 + self.bias)
 
-    @property
-    def _router(self) -> int:
-        return self.hidden * self.experts if self.experts > 1 else 0
-
-    @property
-    def _unsplit(self) -> int:
+    def _unsplit(self, layer: Layer) -> int:
         """The part of a layer that every device of tp holds whole."""
-        return 2 * self._norm + self._router + 2 * self.bias * self.hidden
+        attention, mlp = (block.matrices(self.hidden, 1) for block in (layer.attention, layer.mlp))
+        whole = sum(each.parameters for each in attention + mlp if not each.split)
+        biases = (bool(attention[-1].bias) + bool(layer.mlp.bias)) * self.hidden
+        return layer.norms * self._norm + whole + biases
 
     # The rest count what one of `tp` devices holds. It splits matrices, and replicates norms.
 
-    def _shared(self, tp: int) -> int:
+    def _shared(self, layer: Layer, tp: int) -> int:
         """The part of a layer that every token goes through."""
-        queries, keys = (heads * self.head_dim // tp for heads in (self.heads, self.kv_heads))
-        biases = self.bias * (queries + 2 * keys + self.hidden)
-        return 2 * self.hidden * (queries + keys) + biases + 2 * self._norm + self._router
+        matrices = layer.attention.matrices(self.hidden, tp) + layer.mlp.matrices(self.hidden, tp)
+        vectors = layer.attention.vectors(tp) + layer.norms * self._norm
+        routing = layer.mlp.router_vectors if isinstance(layer.mlp, Experts) else 0
+        return sum(each.parameters for each in matrices) + vectors + routing
 
-    def _expert(self, tp: int) -> int:
-        """One MLP."""
-        width, ups = self.ffn // tp, 1 + self.gated
-        return (ups + 1) * width * self.hidden + self.bias * (ups * width + self.hidden)
+    def _expert(self, layer: Layer, tp: int) -> int:
+        """One of its routed experts, or 0 if it has none."""
+        if not isinstance(layer.mlp, Experts):
+            return 0
+        return sum(each.parameters for each in layer.mlp.expert.matrices(self.hidden, tp))
 
     def _table(self, tp: int) -> int:
         """The vocabulary's matrix, padded until it splits evenly."""
@@ -159,3 +244,19 @@ class Transformer:
 
     def _head(self, tp: int) -> int:
         return self._table(tp) + self._norm
+
+
+def _check(layer: Layer) -> None:
+    attention, mlp = layer.attention, layer.mlp
+    if isinstance(attention, GroupedAttention) and attention.heads % attention.kv_heads:
+        remedy = "Each key-value head must serve as many heads as the others."
+        raise ShardingError(
+            undivided("heads", attention.heads, "kv_heads", attention.kv_heads, remedy)
+        )
+    if isinstance(mlp, Experts):
+        whole_number(mlp.top_groups, "top_groups", ShardingError, 1, mlp.groups)
+        if mlp.count % mlp.groups:
+            remedy = "Each group must have as many as the others."
+            raise ShardingError(undivided("experts", mlp.count, "groups", mlp.groups, remedy))
+        open_to_a_token = mlp.count // mlp.groups * mlp.top_groups
+        whole_number(mlp.top_k, "top_k", ShardingError, 1, open_to_a_token)

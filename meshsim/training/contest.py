@@ -7,7 +7,6 @@ a played step is next in the order once no bound is below it. So the best need o
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -116,12 +115,12 @@ class Contest:
         """In the best order of its axes. Orders that the screen cannot tell apart count as one."""
         job, (bound, _, plan, _) = self._space.job, entry
         if (split := _split(plan)) not in self._screens:
-            self._screens[split] = Screen(job, self._space.shapes(split))
+            self._screens[split] = Screen(job, self._space.orders(split))
         screen, is_few = self._screens[split], len(self.entries) <= _FEW
         below, apart = (_ROUNDING, _ROUNDING) if is_few else (_WORTH_TRYING, _APART)
         for other, order in screen.bounds(Program(job, plan), best.time * (1 - below)):
             if bound * (1 + apart) < other < best.time * (1 - below):
-                bound, tried = other, step_of(job, replace(plan, order=tuple(screen.shapes[order])))
+                bound, tried = other, step_of(job, plan._but(order=screen.orders[order].order))
                 best = tried if tried.time < best.time * (1 - _ROUNDING) else best
         return best
 

@@ -3,23 +3,28 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from meshsim.errors import unknown
-from meshsim.models.layers import Parts, Weights
-from meshsim.models.operations import HALF
-from meshsim.models.parallelism import Parallelism
-from meshsim.models.software import Software
-from meshsim.training.job import Job
-from meshsim.training.pipeline import Stage
+import numpy as np
 
-_ADAM = 12  # bytes for each parameter: a float32 copy of it, and two moments
+from meshsim.errors import unknown
+from meshsim.models.layers import Part, Parts, Weights
+from meshsim.models.operations import FLOAT, HALF
+from meshsim.models.parallelism import Parallelism
+from meshsim.support.caches import remember
+from meshsim.training.job import Job
+from meshsim.training.pipeline import Contents, Pipeline, Stage
+
+_MOMENTS = 2 * FLOAT  # Adam's bytes for each parameter
+
+# The allocations that make up `workspace`.
+WORKSPACE = ("logits", "recomputed", "buffers", "overhead")
 
 
 @dataclass(frozen=True)
 class Memory(Mapping[str, int]):
     """Bytes by kind, as attributes and as a mapping.
 
-    `activations` is what the layers save for the backward pass. `workspace` is what lives only
-    briefly: the logits, a layer being recomputed, and the layers that ZeRO 2 and 3 put together.
+    `activations` is what the layers save for the backward pass. `workspace` is the rest: the
+    logits, a layer being recomputed, the buffers of communication, and the software's overhead.
     """
 
     weights: int
@@ -45,42 +50,77 @@ class Memory(Mapping[str, int]):
         return len(vars(self))
 
 
+def memory_of(allocations: Mapping[str, int]) -> Memory:
+    kinds = {name: allocations.get(name, 0) for name in Memory.__annotations__}
+    return Memory(**kinds | {"workspace": sum(allocations.get(name, 0) for name in WORKSPACE)})
+
+
+def held_as(part: Part) -> tuple[str, str]:
+    """The names of what it saves, and of what it holds only during its backward pass."""
+    return ("activations", "recomputed") if part.name == "layer" else ("logits", "logits")
+
+
 def stage_weights(parts: Parts, stage: Stage) -> Weights:
     """The parameters of one device of a stage, before ZeRO cuts them."""
-    embedding, layer, head = (part.weights for part in parts)
-    ends = stage.is_first * embedding.shared + stage.is_last * head.shared
-    return Weights(stage.layers * layer.shared + ends, stage.layers * layer.experts)
+    shared = experts = 0
+    for part, count in zip(parts.plain, stage.counts, strict=True):
+        shared += count * part.weights.shared
+        experts += count * part.weights.experts
+    return Weights(shared, experts)
 
 
-def zero_shard(weights: Weights, plan: Parallelism) -> int:
-    """One device's part, when the devices that hold the same weights split them."""
-    replicas = plan.dp * plan.cp
-    return -(-weights.shared // replicas) + -(-weights.experts * plan.ep // replicas)
-
-
-def resident(parts: Parts, plan: Parallelism, software: Software, stage: Stage) -> dict[str, int]:
-    weights, gradient = stage_weights(parts, stage), software._gradient_bytes
-    whole, shard, workspace = sum(weights), zero_shard(weights, plan), 0
-    if plan.zero >= 2 and shard < whole:
-        present = (stage.is_first, True, stage.is_last)
-        largest = max(sum(part.weights) * here for part, here in zip(parts, present, strict=True))
-        # A gradient on its way out and, under ZeRO 3, the weights in use and those fetched ahead.
-        workspace = largest * (gradient + (2 * HALF if plan.zero == 3 else 0))
-    return {
+def resident(job: Job, plan: Parallelism, parts: Parts, stage: Stage) -> dict[str, int]:
+    """What is there for the whole step."""
+    software, weights = job.software, stage_weights(parts, stage)
+    whole, shard = sum(weights), sum(weights.shards(plan._group_sizes))
+    gradient, buffers = software._gradient_bytes, parts.buffers
+    held = {
         "weights": HALF * (shard if plan.zero >= 3 else whole),
         "gradients": gradient * (shard if plan.zero >= 2 else whole),
-        "optimizer": _ADAM * (shard if plan.zero >= 1 else whole),
-        "workspace": workspace,
+        "optimizer": (FLOAT + _MOMENTS) * (shard if plan.zero >= 1 else whole),
     }
+    held["gradients"] += HALF * whole * software.gradient_copy
+    if plan.zero == 3 and not software.sharded_copy:
+        held |= {"weights": FLOAT * shard, "optimizer": _MOMENTS * shard}
+    if job.moves_as(plan) < plan.zero and shard < whole:
+        buffers += whole * (gradient + HALF * (plan.zero == 3))
+    elif plan.zero >= 2 and shard < whole:
+        present = zip(parts.plain, stage.counts, strict=True)
+        largest = max(sum(part.weights) for part, count in present if count)
+        # A gradient on its way out and, under ZeRO 3, the weights in use and those fetched ahead.
+        buffers += largest * (gradient + (2 * HALF if plan.zero == 3 else 0))
+    return held | {"buffers": buffers, "overhead": int(software.overhead)}
 
 
 def screened_memory(job: Job, plan: Parallelism) -> Memory:
     """The peak that the engine will find, for a search to rule plans out by."""
-    parts = _, layer, head = job.parts(plan)
-    peaks = []
-    for stage in job.pipeline(plan).kinds:
-        *states, workspace = resident(parts, plan, job.software, stage).values()
-        if stage.is_last:
-            peaks.append((*states, stage.layers_under_head * layer.saved, workspace + head.saved))
-        peaks.append((*states, stage.layers_in_flight * layer.saved, workspace + layer.rebuilt))
+    parts, pipeline, peaks = job.parts(plan), job.pipeline(plan), []
+    passing = remember(job.peaks, (parts, pipeline), lambda: _passing(parts, pipeline))
+    for stage, (activations, rest) in zip(pipeline.kinds, passing, strict=True):
+        *states, buffers, overhead = resident(job, plan, parts, stage).values()
+        peaks.append((*states, activations, buffers + overhead + rest))
     return Memory(*max(peaks, key=sum))
+
+
+def _passing(parts: Parts, pipeline: Pipeline) -> list[list[int]]:
+    """For each kind of stage, the activations and the other passing bytes at its peak."""
+    changes = np.array([_changes(parts, contents) for contents in pipeline.contents], float)
+    by_pass = changes[pipeline.content_of].reshape(-1, 4)
+    steps = np.vstack([by_pass, np.zeros(4)])[pipeline.opening]
+    levels = steps[..., :2].cumsum(axis=1) + steps[..., 2:]
+    levels = levels.reshape(len(pipeline.kinds), -1, 2)
+    peaks = levels[np.arange(len(levels)), (levels[..., 0] + levels[..., 1]).argmax(axis=1)]
+    return [[int(activations), int(rest)] for activations, rest in peaks.tolist()]
+
+
+def _changes(parts: Parts, contents: Contents) -> list[list[int]]:
+    """By kind of pass: what it adds of those two, and how far above its end it was at its peak."""
+    saved, rebuilt, peak = [0, 0], 0, [0, 0]
+    for number, times in contents:
+        part = parts.plain[number]
+        saved[part.name != "layer"] += times * part.saved
+        rebuilt += times * part.rebuilt
+        peak = max(peak, [saved[0], saved[1] + part.rebuilt], key=sum)
+    activations, rest = saved
+    changes = [activations, rest, 0, 0], [-activations, -rest, *peak], [0, rebuilt, 0, 0]
+    return [*changes, [-activations, -rest - rebuilt, 0, 0]]

@@ -1,135 +1,179 @@
-"""The 1F1B schedule of Narayanan et al. (2021), plain or interleaved, and how layers are dealt."""
+"""A pipeline: the layers of each chunk, the chunks of each stage, and when their passes end."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from meshsim.models.layers import BACKWARD, FORWARD, OF_INPUT, OF_WEIGHTS
+from meshsim.models.transformer import deal_layers
 from meshsim.support.caches import remember
 from meshsim.topology.network import Floats, Ints
+from meshsim.training.schedules import KINDS, SCHEDULES
 from meshsim_kernels.pipeline import play_passes
-
-FORWARD, BACKWARD = 0, 1
 
 MAX_PASSES = 2**24
 
+# What a chunk holds, in forward order: (which of the model's parts, how many in a row).
+Contents: TypeAlias = tuple[tuple[int, int], ...]
+
+_NO_ENDS = np.empty((0, 0))
+
 
 class Durations(NamedTuple):
-    """The seconds that passes are made of. Each pair is forward and backward."""
+    """The seconds that passes are made of."""
 
-    embedding: tuple[float, float]
-    layer: tuple[float, float]
-    head: tuple[float, float]
-    receive: float
-    send: float
-    lag: float  # after a send has left its stage free, until it arrives
+    parts: Sequence[Sequence[float]]  # by part, and by kind of pass
+    receive: float = 0.0
+    send: float = 0.0
+    lag: float = 0.0  # after a send has left its stage free, until it arrives
     head_start: float = 0.0  # by which the first layer of a backward pass is quicker
 
 
 class Stage(NamedTuple):
-    """A kind of pipeline stage. `number` is the first of its kind, which is the last to finish."""
+    """A kind of stage: all those whose chunks hold the same."""
 
-    number: int
-    layers: int
-    is_first: bool
-    is_last: bool
-    layers_in_flight: int  # the most whose activations it holds at once
-    layers_under_head: int  # the same while it holds the head's too
-
-
-def deal_layers(layers: int, chunks: int) -> Ints:
-    """As evenly as can be. The last and first chunks, with the head and embedding, go short first.
-
-    >>> deal_layers(14, 4).tolist()
-    [3, 4, 4, 3]
-    """
-    dealt = np.full(chunks, -(-layers // chunks))
-    dealt[np.arange(dealt.sum() - layers) - 1] -= 1
-    return dealt
+    first: int
+    last: int
+    counts: tuple[int, ...]  # of each part
 
 
 class Pipeline:
-    """Chunk c of the model lives on stage c % stages."""
+    """Chunks count along the model. Under DualPipe, those of its second copy follow.
 
-    def __init__(self, layers: int, stages: int, interleave: int, microbatches: int) -> None:
-        self.stages, self.microbatches = stages, microbatches
-        self.chunk_layers = deal_layers(layers, stages * interleave)
-        self._by_stage = self.chunk_layers.reshape(interleave, stages).T
-        self.stage_layers: list[int] = self._by_stage.sum(axis=1).tolist()
+    A pass is known by the number chunk * KINDS + kind.
+    """
 
-        # A stage takes `stages` microbatches through one of its chunks, and then the next chunk.
-        group, rest = np.divmod(np.arange(microbatches * interleave), stages * interleave)
-        chunk, member = np.divmod(rest, stages)
-        forward = np.column_stack([chunk, group * stages + member])
-        backward = np.column_stack([interleave - 1 - chunk, forward[:, 1]])
-        self._turns = np.stack([forward, backward])
-        later = np.arange(stages)[::-1].copy()
-        self._warmup = later if interleave == 1 else 2 * later + (interleave - 1) * stages
+    def __init__(
+        self, kinds: Sequence[int], stages: int, interleave: int, microbatches: int, schedule: str
+    ) -> None:
+        """`kinds` has the kind of each layer, counted from 0."""
+        self.stages, self.microbatches, length = stages, microbatches, stages * interleave
+        self.is_mirrored = schedule == "dualpipe" and interleave == 1
+        position = np.arange(length)
+        own, self.stage_of = np.divmod(position, stages)
+        if self.is_mirrored:
+            self.stage_of = np.concatenate([position, position[::-1]])
+            position, own = np.tile(position, 2), np.tile(position * 2 // stages, 2)
+        elif schedule == "dualpipe":
+            self.stage_of = np.minimum(position, position[::-1])
+        self.chunks_of = np.empty((stages, own.max() + 1), np.int64)
+        self.chunks_of[self.stage_of, own] = chunk = np.arange(len(position))
 
-        self._played: dict[Hashable, Any] = {}
-        self.kinds = self._kinds()
-        # No schedule is quicker than the way to some stage, plus all the work on that stage.
-        before = np.cumsum(self._by_stage[:, 0]) - self._by_stage[:, 0]
-        self.layers_in_series = int((before + microbatches * self._by_stage.sum(axis=1)).max())
+        held = _contents(kinds, length)
+        self.contents = list(dict.fromkeys(held))
+        self.content_of = np.array(list(map(self.contents.index, held)))[position]
+        counts = np.zeros((len(self.contents), max(kinds) + 3), np.int64)
+        for row, contents in zip(counts, self.contents, strict=True):
+            np.add.at(row, *np.transpose(contents))
+        self.counts = counts[self.content_of]  # by chunk and part
+        self.stage_counts = self.counts[self.chunks_of].sum(axis=1)
+        self.stage_layers: list[int] = self.stage_counts[:, 1:-1].sum(axis=1).tolist()
+
+        # By pass: the chunk that gets its result, if that is on another stage, and else -1.
+        steps = np.array([1, -1, -1, 0])
+        inside = (position[:, None] + steps >= 0) & (position[:, None] + steps < length)
+        peer = chunk[:, None] + steps * inside
+        self.peer = np.where(self.stage_of[peer] != self.stage_of[:, None], peer, -1).ravel()
+        # A queue holds the inputs of one chunk in one direction.
+        backward = np.tile(steps < 0, len(chunk))
+        self.gives = np.where(self.peer >= 0, 2 * self.peer + backward, -1)
+        queue = 2 * np.repeat(chunk, KINDS) + backward
+        self.takes = np.where(
+            np.isin(queue, self.gives) & np.tile(steps != 0, len(chunk)), queue, -1
+        )
+
+        self._schedule = SCHEDULES[schedule]
+        self._interleave, self._played = interleave, dict[Hashable, Any]()
+        alike: dict[bytes, list[int]] = {}
+        for stage, chunks in enumerate(self.content_of[self.chunks_of]):
+            alike.setdefault(chunks.tobytes(), []).append(stage)
+        self.kinds = [
+            Stage(s[0], s[-1], tuple(self.stage_counts[s[0]].tolist())) for s in alike.values()
+        ]
+        self.kind_of = {
+            s: kind for kind, same in zip(self.kinds, alike.values(), strict=True) for s in same
+        }
+
+    def listed(self, stages: Sequence[int], microbatches: int) -> Ints:
+        """A row of passes for each of some stages. Short rows end in -1."""
+        rows = [self._schedule(s, self.stages, self._interleave, microbatches) for s in stages]
+        passes = np.full((len(rows), max(map(len, rows))), -1, np.int32)
+        for stage, row, listed in zip(stages, passes, rows, strict=True):
+            numbers = (self.chunks_of[stage, :, None] * KINDS + np.arange(KINDS)).ravel()
+            row[: len(listed)] = numbers[np.fromiter(listed, np.int64, len(listed))]
+        return passes  # type: ignore[return-value]
+
+    @cached_property
+    def passes(self) -> Ints:
+        return self.listed(range(self.stages), self.microbatches)
+
+    @cached_property
+    def opening(self) -> Ints:
+        """Enough passes to show the most that is held, by the first and last stage of each kind."""
+        stages = [stage for kind in self.kinds for stage in (kind.first, kind.last)]
+        rounds = max(1, self.microbatches // self.stages)
+        a_round = self.microbatches // rounds if self._interleave > 1 else self.stages
+        if self._schedule is SCHEDULES["gpipe"] or self.microbatches <= 4 * a_round:
+            return self.listed(stages, self.microbatches)
+        return self.listed(stages, 4 * a_round)
+
+    @cached_property
+    def in_series(self) -> Ints:
+        """For each kind of stage, the parts that must go forward and backward one after another.
+
+        They are those on the way to it, and all its own. A split pass is left out of the first.
+        """
+        own = self.stage_counts * (self.microbatches // (1 + self.is_mirrored))
+        if self._schedule in (SCHEDULES["gpipe"], SCHEDULES["1f1b"]):
+            first = self.counts[: self.stages]
+            own = own + np.cumsum(first, axis=0) - first
+        return np.asarray(own[[kind.last for kind in self.kinds]])
 
     def busy(self, durations: Durations) -> Floats:
-        """The seconds of one pass, by direction and chunk."""
-        embedding, layer, head, receive, send, _, head_start = durations
-        busy = np.multiply.outer(layer, self.chunk_layers) + (receive + send)
-        busy[BACKWARD] -= head_start * (self.chunk_layers > 0)
-        busy[FORWARD, 0] += embedding[FORWARD] - receive
-        busy[FORWARD, -1] += head[FORWARD] - send
-        busy[BACKWARD, -1] += head[BACKWARD] - receive
-        busy[BACKWARD, 0] += embedding[BACKWARD] - send
-        return busy
+        """The seconds of each pass."""
+        parts, receive, send, _, head_start = durations
+        busy = np.zeros((len(self.counts), KINDS))
+        busy[:, : len(parts[0])] = self.counts @ parts
+        if head_start:
+            busy[:, BACKWARD] -= head_start * self.counts[:, 1:-1].any(axis=1)
+        return np.asarray(busy.ravel() + receive * (self.takes >= 0) + send * (self.gives >= 0))
 
-    def play(self, durations: Durations) -> Floats:
-        """When each pass ends, by direction, chunk and microbatch."""
-        return play_passes(self._turns, self._warmup, self.busy(durations), durations.lag)
+    def play(self, durations: Durations, ends: Floats = _NO_ENDS) -> Floats:
+        """When each stage ends its last pass. `ends` gets the end of each, if it is given."""
+        queues = self.takes, self.gives
+        busy, lag = self.busy(durations), durations.lag
+        return play_passes(self.passes, *queues, busy, lag, ends, self.microbatches)
 
     def finishes(self, durations: Durations) -> list[float]:
-        """When each stage ends its last pass, which is the backward one of its first chunk."""
         finishes: list[float] = remember(
-            self._played,
-            durations,
-            lambda: self.play(durations)[BACKWARD, : self.stages, -1].tolist(),
+            self._played, durations, lambda: self.play(durations).tolist()
         )
         return finishes
 
-    def in_order(self) -> tuple[Ints, ...]:
-        """The direction, chunk and microbatch of every pass, each after those that it needs."""
-        ends = self.play(Durations((1.0, 1.0), (1.0, 2.0), (1.0, 1.0), 0.5, 0.5, 0.0))
-        return np.unravel_index(np.argsort(ends, axis=None, kind="stable"), ends.shape)
+    def in_order(self) -> tuple[Ints, Ints]:
+        """Every pass, each after those that it needs; and which of its chunk's microbatches."""
+        ends, parts = np.zeros(self.passes.shape), [(1.0, 2.0, 1.0, 1.0)] * self.counts.shape[1]
+        self.play(Durations(parts, 0.5, 0.5), ends)
+        real = self.passes >= 0
+        passes = self.passes[real][np.argsort(ends[real], kind="stable")].astype(np.int64)
+        kind, microbatch = passes % KINDS, np.zeros(len(passes), np.int64)
+        # A whole backward pass counts as each of its halves.
+        for kinds in ((FORWARD,), (BACKWARD, OF_WEIGHTS), (BACKWARD, OF_INPUT)):
+            which = np.flatnonzero(np.isin(kind, kinds))
+            by_chunk = which[np.argsort(passes[which] // KINDS, kind="stable")]
+            microbatch[by_chunk] = np.arange(len(which)) % (len(which) // len(self.counts))
+        return passes, microbatch
 
-    def receives(self, direction: int, chunk: int) -> bool:
-        """Whether a pass gets its input from another stage."""
-        return chunk != (0 if direction == FORWARD else len(self.chunk_layers) - 1)
 
-    def kind_of(self, stage: int) -> Stage:
-        what = self._what(stage)
-        return next(kind for kind in self.kinds if self._what(kind.number) == what)
-
-    def _what(self, stage: int) -> tuple[int, bool, bool]:
-        return self.stage_layers[stage], stage == 0, stage == self.stages - 1
-
-    def _kinds(self) -> list[Stage]:
-        """Stages are alike but for the ends and a layer more or less, so few need pricing."""
-        kinds: dict[tuple[int, bool, bool], Stage] = {}
-        by_turn = self._layers_in_flight()
-        under_head = int(by_turn[-1, : self.stages].max())  # its first turns are the head's
-        for stage, held in enumerate(by_turn.max(axis=1).tolist()):
-            what = self._what(stage)
-            known = kinds.setdefault(what, Stage(stage, *what, held, under_head))
-            kinds[what] = known._replace(layers_in_flight=max(held, known.layers_in_flight))
-        return list(kinds.values())
-
-    def _layers_in_flight(self) -> Ints:
-        """By stage, just before each backward pass of one round of its chunks. One is the peak."""
-        period = len(self.chunk_layers)
-        chunks = self._turns[:, : self._warmup[0] + period + 1, 0]
-        stored, freed = (np.cumsum(self._by_stage[:, order], axis=1) for order in chunks)
-        backwards = np.arange(min(period, chunks.shape[1]))
-        forwards = np.minimum(self._warmup[:, None] + backwards, chunks.shape[1] - 1)
-        freed = (freed - self._by_stage[:, chunks[1]])[:, backwards]
-        held: Ints = np.take_along_axis(stored, forwards, axis=1) - freed
-        return held
+def _contents(kinds: Sequence[int], chunks: int) -> list[Contents]:
+    """The embedding is part 0, a layer of kind k is part k + 1, and the head is the last."""
+    layers = iter(kinds)
+    held = [
+        [kind + 1 for kind in itertools.islice(layers, n)] for n in deal_layers(len(kinds), chunks)
+    ]
+    held[0].insert(0, 0)
+    held[-1].append(max(kinds) + 2)
+    return [tuple((part, len([*run])) for part, run in itertools.groupby(each)) for each in held]

@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from meshsim.compute import MemoryBound
-from meshsim.models.layers import Part, Weights
+from meshsim.models.layers import BACKWARD, FORWARD, Part, Weights
 from meshsim.models.operations import HALF, Pass, Transfer, settled
 from meshsim.models.parallelism import Parallelism
 from meshsim.training.job import Job
-from meshsim.training.memory import stage_weights, zero_shard
-from meshsim.training.pipeline import BACKWARD, FORWARD
+from meshsim.training.memory import stage_weights
 
 # Bytes read and written for each parameter, to unscale and clip its gradient, run Adam in float32,
 # and copy the result back.
@@ -29,24 +28,25 @@ class Bucket(NamedTuple):
 class Program:
     def __init__(self, job: Job, plan: Parallelism) -> None:
         self.job, self.plan, self.software = job, plan, job.software
-        self.parts, self.pipeline = job.parts(plan), job.pipeline(plan)
-        self.shape = plan.shape
+        self.model_parts, self.pipeline, self.zero = (
+            job.parts(plan),
+            job.pipeline(plan),
+            job.moves_as(plan),
+        )
+        self.parts = self.model_parts.under(self.zero)
         self.pace = self.software._pace(plan.dp * plan.cp)
 
         # Between stages, each device of tp sends only its own part of the activation. Without
         # sequence parallelism, those that receive the parts then gather them.
-        nbytes = HALF * plan.microbatch * job.seq // plan.cp * job.model.hidden
+        nbytes = self.model_parts.share.nbytes
         self.send = Transfer("pp", "permute", -(-nbytes // plan.tp))
         gathers = plan.pp > 1 and plan.tp > 1 and not plan.sequence_parallel
         self.receive: Pass = (Transfer("tp", "all_gather", nbytes),) * gathers
-        table = self.software._gradient_bytes * job.model._table(plan.tp)
-        self.tie = Transfer("pp", "all_reduce", table) if job.model.tied and plan.pp > 1 else None
 
     def contents(self, chunk: int) -> list[Bucket]:
         """The parts of one chunk of the model, in forward order."""
-        (embedding, layer, head), layers = self.parts, self.pipeline.chunk_layers
-        counts = (embedding, chunk == 0), (layer, layers[chunk]), (head, chunk == len(layers) - 1)
-        return [Bucket(part, int(times)) for part, times in counts if times]
+        held = self.pipeline.contents[self.pipeline.content_of[chunk]]
+        return [Bucket(self.parts[number], times) for number, times in held]
 
     def buckets(self, chunk: int) -> list[Bucket]:
         """The same, with its layers cut into buckets."""
@@ -63,29 +63,54 @@ class Program:
 
         ZeRO 1 and 2 update a shard of the weights, and so must gather them for the next step.
         """
-        zero, transfers = self.plan.zero, tuple[Transfer, ...]()
-        if direction == FORWARD and zero in (1, 2):
+        sizes, itemsize = self.plan._group_sizes, self.software._gradient_bytes
+        transfers = tuple[Transfer, ...]()
+        if direction == FORWARD and self.zero in (1, 2):
             transfers = weights.sync("all_gather", HALF)
-        elif direction == BACKWARD and zero < 2:
-            collective = "reduce_scatter" if zero else "all_reduce"
-            transfers = weights.sync(collective, self.software._gradient_bytes)
-        return settled(transfers, self.shape, ())
+        elif direction == BACKWARD and self.zero < 2:
+            transfers = weights.sync("reduce_scatter" if self.zero else "all_reduce", itemsize)
+        if direction == BACKWARD and sizes["replicas"] > 1:
+            kinds = "replicas", "expert_replicas"
+            transfers += weights.shards(sizes).sync("all_reduce", itemsize, kinds)
+        return settled(transfers, sizes, ())
 
     def overlaps_sync(self, direction: int) -> bool:
-        return "dp" in self.software._overlap and bool(self.sync(direction, Weights(1)))
+        return "dp" in self.software._overlap and bool(self.sync(direction, Weights(1, 1)))
 
     def blocking_sync(self, direction: int, stage: int) -> Pass:
         """That of a whole stage, unless its buckets overlap with its passes."""
-        model, kind, found = self.job.model, self.pipeline.kind_of(stage), tuple[Transfer, ...]()
+        model, kind, found = self.job.model, self.pipeline.kind_of[stage], tuple[Transfer, ...]()
         if direction == BACKWARD and self.plan.sequence_parallel and self.plan.tp > 1:
             # Each device of tp ran the norms on its own tokens only.
-            unsplit = kind.layers * model._unsplit + kind.is_last * model._norm
+            each = 0, *map(model._unsplit, model._kinds), model._norm
+            unsplit = sum(a * b for a, b in zip(each, kind.counts, strict=True))
             found = (Transfer("tp", "all_reduce", self.software._gradient_bytes * unsplit),)
         if "dp" in self.software._overlap:
             return found
-        return self.sync(direction, stage_weights(self.parts, kind)) + found
+        return self.sync(direction, stage_weights(self.model_parts, kind)) + found
+
+    def between_stages(self) -> list[tuple[int, int, Transfer]]:
+        """Pairs of stages that hold the same weights, and the sum of their gradients."""
+        pipeline, model, itemsize = self.pipeline, self.job.model, self.software._gradient_bytes
+        last = pipeline.stages - 1
+        if pipeline.is_mirrored:
+            shared = {stage: self._updated(stage) for stage in range(pipeline.stages // 2)}
+        else:
+            shared = {0: model._table(self.plan.tp)} if model.tied and pipeline.stage_of[-1] else {}
+        return [
+            (s, last - s, Transfer("pp", "all_reduce", itemsize * n)) for s, n in shared.items()
+        ]
 
     def update(self, stage: int) -> Pass:
-        weights = stage_weights(self.parts, self.pipeline.kind_of(stage))
-        updated = zero_shard(weights, self.plan) if self.plan.zero else sum(weights)
-        return (MemoryBound(_UPDATE_TRAFFIC * updated),)
+        """Adam and, in a narrow dtype, quantising the layers' new weights."""
+        share, update = self.model_parts.share, MemoryBound(_UPDATE_TRAFFIC * self._updated(stage))
+        if share.operand == HALF:
+            return (update,)
+        kind = self.pipeline.kind_of[stage]
+        weights = stage_weights(self.model_parts, kind._replace(counts=(0, *kind.counts[1:-1], 0)))
+        held = weights.shards(self.plan._group_sizes) if self.zero == 3 else weights
+        return update, share.cast(sum(held))
+
+    def _updated(self, stage: int) -> int:
+        weights = stage_weights(self.model_parts, self.pipeline.kind_of[stage])
+        return sum(weights.shards(self.plan._group_sizes) if self.zero else weights)

@@ -14,6 +14,7 @@ from meshsim.units import format_size, format_time
 
 _MOST_SHOWN = 20
 _CHOICES = ("dp", "tp", "pp", "cp", "ep", "microbatch", "interleave", "zero", "recompute")
+_RARE = {"schedule": "1f1b", "replicas": 1, "expert_tp": None}  # shown where one is not this
 _HEADER = (
     *("#", "dp", "tp", "pp", "cp", "ep", "micro", "interleave", "zero", "recompute", "sp"),
     *("order", "predicted", "MFU", "memory"),
@@ -21,6 +22,7 @@ _HEADER = (
 _COLUMNS = (
     *(*_CHOICES, "sequence_parallel", "order"),
     *("time", "mfu", "tokens_per_second", "memory", "screened"),
+    *_RARE,
 )
 
 
@@ -77,7 +79,7 @@ class Ranking(Tabular, Sequence[Step]):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The keys of each record: the fields of the plan, and then the predictions."""
+        """The keys of each record: the fields of the plan, and the predictions."""
         return _COLUMNS
 
     def to_records(self) -> list[Record]:
@@ -114,6 +116,7 @@ class Ranking(Tabular, Sequence[Step]):
 
     def _view(self, most: int = _MOST_SHOWN) -> View:
         shown = self._steps[:most]
+        rare = [k for k, v in _RARE.items() if any(getattr(s.plan, k) != v for s in shown)]
         rows = [
             (
                 str(place),
@@ -123,6 +126,7 @@ class Ranking(Tabular, Sequence[Step]):
                 format_time(step.time),
                 f"{step.mfu:.1%}",
                 format_size(step.memory.total),
+                *(str(getattr(step.plan, name) or "") for name in rare),
             )
             for place, step in enumerate(shown, start=1)
         ]
@@ -131,7 +135,8 @@ class Ranking(Tabular, Sequence[Step]):
             notes.append(self._nothing_fits(self.closest))
         if self.interrupted:
             notes.append("Interrupted: a better plan may be among those that were not reached.")
-        return View(_HEADER, rows, ">" * 9 + "<<<>>>", notes or ([] if rows else ["No steps."]))
+        align = ">" * 9 + "<<<>>>" + ">" * len(rare)
+        return View((*_HEADER, *rare), rows, align, notes or ([] if rows else ["No steps."]))
 
     def _nothing_fits(self, closest: Step) -> str:
         kind = max(closest.memory, key=closest.memory.__getitem__)

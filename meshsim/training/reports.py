@@ -1,19 +1,28 @@
 """Jobs and plans in words: what a step rests on."""
 
+from meshsim.compute.dtypes import BITS, rate_of
+from meshsim.models.blocks import LinearAttention
 from meshsim.models.parallelism import AXES, Parallelism
 from meshsim.models.software import Software
+from meshsim.training import rules
 from meshsim.training.job import Job
 
-_CHECKED = {"a100": "megatron-2021", "h100": "megatron-core"}
+# The software whose published steps each device was fitted to.
+_CHECKED = {
+    "a100": ("megatron-2021",),
+    "h100": ("megatron-core", "torchtitan", "nanotron"),
+    **dict.fromkeys(("b200", "gb200"), ("megatron-core",)),
+}
 SPENT_ON = {"compute": "compute", "bubble": "the bubble"} | {
     axis: f"{axis} communication" for axis in AXES
 }
 
 
 def job_title(job: Job) -> str:
+    narrow = f" in {job.dtype}" * (BITS[job.dtype] < 16)
     return (
         f"{job.model.name} ({job.model.parameters / 1e9:.4g}B parameters) on {job.topology.name}, "
-        f"with {job.batch:,} sequences of {job.seq:,} tokens"
+        f"with {job.batch:,} sequences of {job.seq:,} tokens{narrow}"
     )
 
 
@@ -25,26 +34,41 @@ def software(job: Job) -> str:
 
 
 def basis(job: Job, plan: Parallelism) -> str:
-    device, used = job.device, job.software
-    # The published steps are of one software on each of two devices.
-    checked = _CHECKED.get(device.name) if device.constants else None
-    usual = Software.named(checked or "megatron-core")
-    attention = "flash" if used.flash_attention else "unfused"
-    doubts = {
-        f"compute on {device.name}": not checked,
-        f"{used.name} on {device.name}": checked not in (None, used.name),
-        f"{attention} attention on {device.name}": used.flash_attention != usual.flash_attention
-        and checked == used.name,
-        f"overlap on {device.name}": bool(used.overlap)
-        and not usual.overlap
-        and checked == used.name,
-        "experts": job.model.experts > 1,
-        "context parallelism": plan.cp > 1,
-        f"ZeRO {plan.zero}": plan.zero >= 2 and plan.dp * plan.cp > 1,
-    }
+    device, model = job.device, job.model
     kernels = (
         f"kernels fitted on the {device._measured_on}" if device.constants else "an ideal roofline"
     )
     links = "calibrated collectives" if job.topology.calibration else "ideal links"
-    listed = ", ".join(doubt for doubt, applies in doubts.items() if applies)
-    return f"{kernels}, and {links}" + (f"; not validated: {listed}" if listed else "")
+    phrases = [f"{kernels}, and {links}"]
+    if BITS[rate := rate_of(job.dtype, device).dtype] > BITS[job.dtype]:
+        phrases.append(f"no {job.dtype} rate, so priced at {rate}")
+    lists = {
+        "not validated:": _doubts(job, plan),
+        "left out of the model:": model.left_out,
+        f"{job.software.name} does not run": [what for _, what in rules.refusals(job, plan)],
+    }
+    phrases += [
+        f"{title} {', '.join(dict.fromkeys(each))}" for title, each in lists.items() if each
+    ]
+    return "; ".join(phrases)
+
+
+def _doubts(job: Job, plan: Parallelism) -> list[str]:
+    device, used = job.device, job.software
+    checked = _CHECKED.get(device.name, ()) if device.constants else ()
+    usual = Software.named(used.name) if used.name in checked else used
+    attention = "flash" if used.flash_attention else "unfused"
+    is_linear = any(isinstance(layer.attention, LinearAttention) for layer in job.model._kinds)
+    doubts = {
+        f"compute on {device.name}": not checked,
+        f"{used.name} on {device.name}": checked and used.name not in checked,
+        f"{attention} attention on {device.name}": used.flash_attention != usual.flash_attention,
+        f"overlap on {device.name}": used.overlap and not usual.overlap,
+        f"experts under {used.name}": job.model._routed and used.name != "megatron-core",
+        "imbalance": job.imbalance > 1 and plan.ep > 1,
+        "linear attention": is_linear,
+        f"the {plan.schedule} schedule": plan.pp > 1 and plan.schedule != "1f1b",
+        "context parallelism above 2": plan.cp > 2,
+        "ZeRO 2": plan.zero == 2 and plan.dp * plan.cp > 1,
+    }
+    return [doubt for doubt, applies in doubts.items() if applies]

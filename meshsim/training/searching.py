@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike, DTypeLike
 
 from meshsim.models import catalogue
 from meshsim.models.software import Software
@@ -38,6 +39,9 @@ def search(
     *,
     progress: bool = True,
     software: Software | str | None = None,
+    dtype: DTypeLike = "bfloat16",
+    ranks: ArrayLike | None = None,
+    imbalance: float = 1.0,
     **given: Any,
 ) -> Ranking:
     """The steps that fit in memory, fastest first, of the plans that use the whole topology.
@@ -49,10 +53,11 @@ def search(
 
     Each plan is listed once, in the order of axes that suits it best. A field of `Parallelism` as
     a keyword fixes it or, with a list, gives the values to try. Ctrl-C returns what has been found.
-    `software` is as for `step`.
+    `software`, `dtype`, `ranks` and `imbalance` are as for `step`. Plans that the software would
+    refuse are left out. Raises ShardingError if that leaves none, or if none makes sense.
     """
-    job = Job(catalogue.model(model), topology, batch, seq, software)
-    return search_in(Space(job, given), executor, progress)
+    job = Job(catalogue.model(model), topology, batch, seq, software, dtype, ranks, imbalance)
+    return search_in(Space(job, given, chosen=software is not None), executor, progress)
 
 
 def search_in(space: Space, executor: Executor | None, progress: bool) -> Ranking:
@@ -83,13 +88,13 @@ def _explore(space: Space, splits: Sequence[Split]) -> Findings:
     for split in splits:
         sized = [(plan, screened_memory(job, plan)) for plan in space.plans(split)]
         fit = [(plan, memory) for plan, memory in sized if memory.total <= job.capacity]
-        screen = Screen(job, space.shapes(split))
-        considered += len(sized) * len(screen.shapes)
+        screen = Screen(job, space.orders(split))
+        considered += len(sized) * len(screen.orders)
         for plan, memory in fit or [min(sized, key=lambda each: each[1].total)]:
             bounds = screen.bounds(program := Program(job, plan))
             # In a tie, the order nearer to the default wins.
             order = min(order for time, order in bounds if time <= bounds[0][0] * (1 + 1e-9))
-            ordered = replace(plan, order=tuple(screen.shapes[order]))
+            ordered = plan._but(order=screen.orders[order].order)
             entry = Entry(bounds[0][0], memory, ordered, operations_in(program))
             (fitting if fit else closest).append(entry)
             played += len(bounds)

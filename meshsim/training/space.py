@@ -2,79 +2,81 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from meshsim.errors import ShardingError, unknown, whole_number
-from meshsim.models.parallelism import AXES, RECOMPUTE, Parallelism, axes_in
-from meshsim.topology.network import MAX_DEVICES
+from meshsim.errors import ShardingError
+from meshsim.models.choices import ONE_VALUE, values_to_try
+from meshsim.models.parallelism import AXES, RECOMPUTE, Parallelism, divisors
+from meshsim.training import rules
 from meshsim.training.job import MAX_BATCH, Job
 
 # Unless asked to, a search takes cp past this only while each device keeps so many tokens.
 _SMALL_CP, _FEWEST_TOKENS = 8, 1024
+_SMALL_TP = 8  # and tp past this only while each device has key-value heads of its own
 
 # A search plays thousands of pipelines, microbatch by microbatch.
 MAX_SEARCHED_BATCH = 2**18
 
-_ONE_VALUE = ("order", "overlap", "flash_attention")
-
 
 class Split(NamedTuple):
-    """The sizes of a plan's axes."""
+    """The sizes of a plan's groups."""
 
     dp: int
     tp: int
     pp: int
     cp: int
     ep: int
+    replicas: int
+    expert_tp: int | None
 
-
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
+    def plan(self, **rest: Any) -> Parallelism:
+        return Parallelism(**self._asdict(), **rest)
 
 
 class Space:
-    """Every valid plan that uses the whole topology, narrowed by what the user has `given`."""
+    """Every valid plan that uses all of the job's devices, narrowed by what the user has `given`.
 
-    def __init__(self, job: Job, given: Mapping[str, Any]) -> None:
-        self.job, self._given = job, dict[str, list[Any]]()
+    If the software was not `chosen`, its rules give way to the values that are asked for.
+    """
+
+    def __init__(self, job: Job, given: Mapping[str, Any], chosen: bool = False) -> None:
         if job.batch > MAX_SEARCHED_BATCH:
             raise ShardingError(
                 f"a search takes a batch of at most {MAX_SEARCHED_BATCH:,} sequences, not "
                 f"{job.batch:,}. If that counts tokens, divide it by seq."
             )
-        names = [each.name for each in fields(Parallelism)]
-        for name, value in given.items():
-            if name not in names:
-                raise ShardingError(unknown("field of Parallelism", name, names))
-            several = isinstance(value, Iterable) and not isinstance(value, str)
-            values = list(value) if several and name not in _ONE_VALUE else [value]
-            if not values:
-                raise ShardingError(f"{name} is given no values to try. Leave it out to try all.")
-            if value is not None:
-                self._given[name] = list(dict.fromkeys(_checked(name, each) for each in values))
-        self._software = {name: self._given.get(name, [None])[0] for name in _ONE_VALUE[1:]}
+        self._given = values_to_try(given, [each.name for each in fields(Parallelism)])
+        self._software = {name: self._given.get(name, [None])[0] for name in ONE_VALUE[1:]}
         self.job = job.under(Parallelism(**self._software))
+        asked = {name for name, values in self._given.items() if len(values) == 1}
+        self._waived = set() if chosen else asked | {"schedule"}
 
     def splits(self) -> list[Split]:
         """The ways to share out the devices. If there is none, the error says why."""
-        job, devices = self.job, self.job.topology.size
-        largest_cp = max(_SMALL_CP, job.seq // _FEWEST_TOKENS)
+        job, given, devices = self.job, self._given, len(self.job.site.devices)
+        model, largest_cp = job.model, max(_SMALL_CP, job.seq // _FEWEST_TOKENS)
+        blocks = [layer.attention for layer in model._kinds]
+        largest_tp = max(_SMALL_TP, *(getattr(block, "kv_heads", 1) for block in blocks))
+        has_whole_experts = bool(model._routed) and job.software.follows == "torchtitan"
         sizes = itertools.product(
-            self._given.get("tp", divisors(job.model.kv_heads)),
-            self._given.get("pp", [n for n in divisors(devices) if n <= job.model.layers]),
-            self._given.get("cp", [n for n in divisors(job.seq) if n <= largest_cp]),
-            self._given.get("ep", divisors(job.model.experts)),
+            given.get("tp", [n for n in divisors(model.heads) if n <= largest_tp]),
+            given.get("pp", [n for n in divisors(devices) if n <= model.layers]),
+            given.get("cp", [n for n in divisors(job.seq) if n <= largest_cp]),
+            given.get("ep", divisors(model.experts)),
+            given.get("replicas", [1]),
+            given.get("expert_tp", [1 if has_whole_experts else None]),
         )
         found, refused = list[Split](), list[Parallelism]()
-        for tp, pp, cp, ep in sizes:
+        for tp, pp, cp, *rest in sizes:
             dp, left = divmod(devices, tp * pp * cp)
-            if left or dp % ep or dp not in self._given.get("dp", [dp]):
+            if left or dp not in given.get("dp", [dp]):
                 continue
-            split = Split(dp, tp, pp, cp, ep)
-            if not {*Parallelism(*split).shape} <= {*self._given.get("order", [AXES])[0]}:
+            split = Split(dp, tp, pp, cp, *rest)
+            try:
+                split.plan(order=given.get("order", [AXES])[0])
+            except ShardingError:
                 continue
             if any(self.plans(split)):
                 found.append(split)
@@ -89,31 +91,44 @@ class Space:
 
     def plans(self, split: Split) -> Iterator[Parallelism]:
         """The valid plans with these sizes, each in the default order."""
-        return (plan for plan in self._candidates(split) if not self.job.objection(plan))
+        if not rules.split_objection(self.job, split.plan()):
+            for plan in self._candidates(split):
+                if not (rules.choice_objection(self.job, plan) or self._refusal(plan)):
+                    yield plan
 
-    def shapes(self, split: Split) -> list[dict[str, int]]:
-        """The meshes with these sizes: one for each order of the axes, the default one first."""
-        if "order" in self._given:
-            return [Parallelism(*split, order=self._given["order"][0]).shape]
-        return [dict(axes) for axes in itertools.permutations(Parallelism(*split).shape.items())]
+    def orders(self, split: Split) -> list[Parallelism]:
+        """A plan with these sizes for each order of its axes, the default one first."""
+        orders = self._given.get("order") or itertools.permutations(split.plan().shape)
+        return [split.plan(order=order, zero=1) for order in orders]
+
+    def _refusal(self, plan: Parallelism) -> str | None:
+        for name, what in rules.refusals(self.job, plan):
+            if name not in self._waived:
+                return f"{self.job.software.name} does not run {what}."
+        return None
 
     def _candidates(self, split: Split) -> Iterator[Parallelism]:
         job, given = self.job, self._given
         # The chunks must come out even, if the embedding and the head may each stand for a layer.
         totals = (job.model.layers + ends for ends in range(3))
         even = {v for n in totals if n % split.pp == 0 for v in divisors(n // split.pp)}
-        plain = Parallelism(*split, **self._software)
+        schedules = given.get("schedule", ["1f1b"])
+        even |= {2} if {"zero_bubble", "dualpipe"} & {*schedules} else set()
+        # Selective recomputation of attention saves next to nothing if that keeps no scores.
+        is_futile = job.software.flash_attention and job.software.selective == "attention"
+        plain = split.plan(**self._software)
         choices = {
             "microbatch": divisors(max(1, job.batch // split.dp)),
             "interleave": sorted({1, *even}) if split.pp > 1 else [1],
             "zero": range(4) if split.dp * split.cp > 1 else [0],
-            # Flash attention keeps no scores, so recomputing them would save next to nothing.
-            "recompute": ("none", "full") if job.software.flash_attention else RECOMPUTE,
+            "recompute": ("none", "full") if is_futile else RECOMPUTE,
             "sequence_parallel": (False, True) if split.tp > 1 else [False],
         }
-        for values in itertools.product(*(given.get(name, choices[name]) for name in choices)):
-            plan = plain._but(**dict(zip(choices, values, strict=True)))
-            if plan.pp > 1 or plan.interleave == 1:
+        options = {name: given.get(name, usual) for name, usual in choices.items()}
+        options["schedule"] = schedules if split.pp > 1 else schedules[:1]
+        for values in itertools.product(*options.values()):
+            plan = plain._but(**dict(zip(options, values, strict=True)))
+            if (plan.pp > 1 or plan.interleave == 1) and (plan.zero or plan.replicas == 1):
                 yield plan
 
     def _nearest_miss(self, refused: Sequence[Parallelism]) -> str:
@@ -125,27 +140,22 @@ class Space:
             batch = -(-job.batch // unit) * unit
             return (
                 math.inf
-                if batch > MAX_BATCH or job._with(batch, job.software).objection(plan)
+                if batch > MAX_BATCH or rules.objection(job._with(batch, job.software), plan)
                 else batch
             )
 
+        for plan in refused:
+            if not rules.objection(job, plan):
+                return f"For instance, for {plan}, {self._refusal(plan)} Try other software."
         plan = min(refused, key=batch_for)
         remedy = f" Or try a batch of {batch_for(plan):,}." if batch_for(plan) < math.inf else ""
-        return f"For instance, in {plan}, {job.objection(plan)}{remedy}"
+        return f"For instance, in {plan}, {rules.objection(job, plan)}{remedy}"
 
     def _no_split(self) -> str:
         given = ", ".join(f"{name} in {values}" for name, values in self._given.items())
         return (
-            f"dp x tp x pp x cp must make that number, tp must divide kv_heads "
-            f"({self.job.model.kv_heads}), ep must divide dp, and an order must name every axis "
-            f"above 1. The search was given {given}."
+            f"dp x tp x pp x cp must make that number, tp must divide heads "
+            f"({self.job.model.heads}), ep must divide dp x cp x tp, replicas must divide dp and "
+            f"come with ZeRO, and an order must name every axis above 1. "
+            f"The search was given {given}."
         )
-
-
-def _checked(name: str, value: Any) -> Any:
-    """The value as Parallelism keeps it, which refuses a bad one."""
-    if name == "order":
-        return axes_in(value, "order")
-    if name in (*AXES, "interleave"):
-        return whole_number(value, name, ShardingError, 1, MAX_DEVICES)
-    return getattr(Parallelism(**{name: value}), name)

@@ -6,17 +6,20 @@ from fractions import Fraction
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from numpy.typing import ArrayLike, DTypeLike
+
 from meshsim.errors import ShardingError
 from meshsim.models import catalogue
 from meshsim.models.parallelism import AXES, Parallelism
+from meshsim.models.placement import Ranks
 from meshsim.models.software import Software
 from meshsim.models.transformer import Transformer
 from meshsim.sharding import Mesh
 from meshsim.support.display import picture
 from meshsim.topology import Topology
-from meshsim.training import reports
+from meshsim.training import reports, rules
 from meshsim.training.job import Job
-from meshsim.training.memory import Memory
+from meshsim.training.memory import WORKSPACE, Memory, memory_of
 from meshsim.training.program import Program
 from meshsim.training.workload import operations_in, workload_of
 from meshsim.units import format_size, format_time
@@ -70,8 +73,13 @@ class Step:
 
     @property
     def mesh(self) -> Mesh:
-        """The plan's axes on the topology's first devices."""
-        return Mesh(self.plan.shape or {"dp": 1}, self._job.topology)
+        """The plan's axes on its devices. `groups("ep")` works even where ep is not an axis."""
+        return Ranks(self.plan, self._job.site, self.software).mesh()
+
+    @property
+    def dtype(self) -> str:
+        """That of the matmuls with the layers' weights."""
+        return self._job.dtype
 
     @property
     def capacity(self) -> int:
@@ -89,8 +97,11 @@ class Step:
 
     @property
     def mfu(self) -> float:
-        """The model's own FLOPs, as a share of what the plan's devices could do at their peak."""
-        flops = self.model.flops_per_token(self._job.seq) * self.tokens_per_second
+        """The model's own FLOPs, as a share of the peak of the plan's devices in its `dtype`.
+
+        Of attention, only the scores that the causal mask leaves count.
+        """
+        flops = self.model.flops_per_token(self._job.seq, causal=True) * self.tokens_per_second
         return flops / (self.plan.devices * self._job.peak)
 
     @property
@@ -153,6 +164,8 @@ class Step:
         held = f"{format_size(self.memory.total)} of {format_size(self.capacity)}"
         rows.append(("memory", f"{held}: it {verdict}"))
         rows += [(f"  {kind}", format_size(nbytes)) for kind, nbytes in self.memory.items()]
+        at_peak = _measure(job, plan, _allocations, self._kept)
+        rows += [(f"    {name}", format_size(at_peak[name])) for name in WORKSPACE if at_peak[name]]
         rows.append(("rests on", self.basis))
         return "\n".join(
             [reports.job_title(job), *(f"  {title:<17}{text}" for title, text in rows)]
@@ -198,6 +211,9 @@ def step(
     batch: int,
     seq: int,
     software: Software | str | None = None,
+    dtype: DTypeLike = "bfloat16",
+    ranks: ArrayLike | None = None,
+    imbalance: float = 1.0,
 ) -> Step:
     """Predict one training step over `batch` sequences of `seq` tokens.
 
@@ -206,25 +222,32 @@ def step(
     >>> s.fits, s.memory.weights
     (False, 141107412992)
 
-    A plan that does not fit in memory is still priced. One with fewer devices than the topology
-    runs on its first ones. `software` is a Software or the name of one; with None, it is
-    "megatron-2021" for a GPT on a device before the H100, and otherwise "megatron-core".
+    software: a Software or the name of one. With None, it is "megatron-2021" for a GPT on a device
+        before the H100, and otherwise "megatron-core".
+    dtype: that of the matmuls with the layers' weights: of 16 bits, "float8" or "float4".
+    ranks: a device for each place in the plan's mesh. With None, the plan takes the first devices
+        that keep its groups of tp and ep inside NVLink domains.
+    imbalance: the tokens that the fullest device of ep gets, over the mean.
+
+    A plan that does not fit in memory is still priced, and so is one that the software would
+    refuse. One that makes no sense raises ShardingError, with the nearest plan that does.
     """
     if not isinstance(plan, Parallelism):
         raise ShardingError(f"plan must be a Parallelism, such as Parallelism(dp=8), not {plan!r}.")
-    return step_of(Job(catalogue.model(model), topology, batch, seq, software).under(plan), plan)
+    job = Job(catalogue.model(model), topology, batch, seq, software, dtype, ranks, imbalance)
+    return step_of(job.under(plan), plan)
 
 
 def step_of(job: Job, plan: Parallelism) -> Step:
-    if objection := job.objection(plan):
-        raise ShardingError(objection)
-    memory = dict.fromkeys(Memory.__annotations__, 0)
+    rules.require(job, plan)
+    found = _measure(job, plan, lambda trace: {"time": trace.time, **_allocations(trace)})
+    time = found.pop("time")
+    return Step(plan, time, memory_of({name: int(n) for name, n in found.items()}), job)
 
-    def timed(trace: Trace) -> dict[str, float]:
-        memory.update(trace._outcome.memory.at_peak())
-        return {"time": trace.time}
 
-    return Step(plan, _measure(job, plan, timed)["time"], Memory(**memory), job)
+def _allocations(trace: Trace) -> dict[str, int]:
+    """What the fullest device holds at its peak, by name."""
+    return dict.fromkeys([*Memory.__annotations__, *WORKSPACE], 0) | trace._outcome.memory.at_peak()
 
 
 def _trace(job: Job, plan: Parallelism) -> Trace:
@@ -248,9 +271,11 @@ def _measure(
     if (operations := operations_in(Program(job, plan))) <= MAX_OPERATIONS:
         return dict(figures(trace or _trace(job, plan)))
     # Once the pipeline is full, each further round of microbatches adds the same.
-    rounds, left = divmod(job.microbatches(plan), plan.pp)
+    microbatches, rounds = job.microbatches(plan), max(1, job.microbatches(plan) // plan.pp)
+    size = microbatches // rounds if plan.interleave > 1 else plan.pp
+    rounds, left = divmod(microbatches, size)
     few = max(2, rounds * MAX_OPERATIONS // operations // 32)
-    batches = ((n * plan.pp + left) * plan.dp * plan.microbatch for n in (few, 2 * few))
+    batches = ((n * size + left) * plan.dp * plan.microbatch for n in (few, 2 * few))
     short, longer = (figures(_trace(job._with(batch, job.software), plan)) for batch in batches)
     more = Fraction(rounds - 2 * few, few)
     return {name: type(x)(x + more * (x - short[name])) for name, x in longer.items()}

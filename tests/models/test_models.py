@@ -105,11 +105,11 @@ def test_configs_give_the_published_counts(config, parameters):
         ("[" * 100_000, "nests too deeply"),
         (" " * 5_000_000, "the limit is"),
         (json.dumps(LLAMA_8B | {"model_type": "t5"}), "'t5' is not one of"),
-        (json.dumps(LLAMA_8B | {"model_type": "mixtral"}), 'lacks "num_local_experts"'),
+        (json.dumps(LLAMA_8B | {"model_type": "deepseek_v2"}), '"num_experts_per_tok" must be'),
         (json.dumps(LLAMA_8B | {"hidden_size": "4096"}), '"hidden_size" must be a whole number'),
         (json.dumps(LLAMA_8B | {"num_key_value_heads": 5}), "32 / 5 = 6 remainder 2"),
         (json.dumps(LLAMA_8B | {"tie_word_embeddings": "false"}), "True or False"),
-        (json.dumps(LLAMA_8B | {"mlp_only_layers": [0]}), "mixes dense and expert"),
+        (json.dumps(LLAMA_8B | {"mlp_only_layers": [0]}), "a mix of dense and expert layers"),
     ],
     ids=range(10),
 )

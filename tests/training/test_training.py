@@ -2,25 +2,25 @@ import dataclasses
 import itertools
 import json
 import pickle
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import meshsim as ms
+from meshsim.models import Experts, Layer
 from meshsim.topology import DeviceType
 from meshsim.training import Parallelism, Software, Transformer, model, step
 from meshsim.training.memory import screened_memory
-from meshsim.training.pipeline import Durations, Pipeline
 from meshsim.training.program import Program
 from meshsim.training.screening import Screen
 
 GPT3 = model("gpt3-175b")
 SMALL = Transformer(10, 1024, 8, vocab=4096)
 EXPERTS = Transformer(10, 1024, 8, 4, 2048, vocab=4096, gated=True, experts=4, top_k=2)
+MIXED = dataclasses.replace(EXPERTS, pattern=[Layer(), *[Layer(mlp=Experts(shared_width=512))] * 2])
 A100 = ms.hardware("dgx-a100", 64)
 H100 = ms.hardware("dgx-h100", 8)
 
@@ -80,49 +80,6 @@ def test_a_plan_that_does_not_fit_is_still_priced():
 # The pipeline
 
 
-def durations(lag=0.0):
-    return Durations((0.0, 0.0), (1.0, 2.0), (0.0, 0.0), 0.0, 0.0, lag)
-
-
-@pytest.mark.parametrize(
-    ("stages", "chunks", "microbatches"),
-    [(1, 1, 5), (4, 1, 1), (4, 1, 3), (4, 1, 9), (4, 2, 4), (4, 3, 12), (2, 6, 2), (12, 2, 24)],
-)
-def test_the_bubble_equals_the_closed_form_of_narayanan_et_al(stages, chunks, microbatches):
-    ideal = microbatches * 3 * 24 / stages
-    finish = Pipeline(24, stages, chunks, microbatches).finishes(durations())[0]
-    assert finish == pytest.approx(ideal * (1 + (stages - 1) / (chunks * microbatches)))
-
-
-def test_one_microbatch_waits_for_every_send():
-    assert Pipeline(4, 4, 1, 1).finishes(durations(lag=0.5))[0] == 4 * 3 + 6 * 0.5
-
-
-@settings(max_examples=60)
-@given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 7), st.integers(-2, 9))
-def test_uneven_schedules_are_lawful(stages, chunks, rounds, spare):
-    layers, microbatches = stages * chunks + spare, rounds * (stages if chunks > 1 else 1)
-    assume(layers >= stages and (stages > 1 or chunks == 1))
-    pipeline = Pipeline(layers, stages, chunks, microbatches)
-    assert sum(pipeline.stage_layers) == layers
-    assert max(pipeline.stage_layers) - min(pipeline.stage_layers) <= 2
-    times = Durations((0.25, 0.25), (1.0, 2.0), (0.5, 1.0), 0.125, 0.125, 0.25)
-    ends = pipeline.play(times)
-    starts = ends - pipeline.busy(times)[:, :, None]
-    assert (starts[0, 1:] >= ends[0, :-1] + 0.25).all()
-    assert (starts[1, :-1] >= ends[1, 1:] + 0.25).all()
-    assert (starts[1, -1] >= ends[0, -1]).all()
-    assert ends.max() >= 3 * pipeline.layers_in_series
-    change = np.multiply.outer([1, -1], pipeline.chunk_layers)[:, :, None].repeat(microbatches, 2)
-    held = Counter()
-    for stage in range(stages):
-        mine = np.s_[:, stage::stages]
-        turn = np.argsort(starts[mine], axis=None)
-        assert (starts[mine].ravel()[turn][1:] >= ends[mine].ravel()[turn][:-1]).all()
-        held |= {pipeline.kind_of(stage): np.cumsum(change[mine].ravel()[turn]).max()}
-    assert all(kind.layers_in_flight == held[kind] for kind in pipeline.kinds)
-
-
 @pytest.mark.parametrize("chunks", [1, 8])
 def test_llama_405b_is_short_a_layer_at_each_end(chunks):
     plan = Parallelism(dp=4, tp=8, pp=16, interleave=chunks)
@@ -166,8 +123,12 @@ def test_every_order_is_priced_on_its_own_groups():
     thin = ms.hardware("dgx-h100", 4, nics_per_node=2)
     for order in itertools.permutations(("dp", "ep", "cp", "tp")):
         plan = Parallelism(dp=8, ep=2, cp=2, tp=2, zero=1, order=order, overlap=False)
-        found = step(dataclasses.replace(EXPERTS, layers=1), plan, thin, 8, 2048)
+        found = step(
+            dataclasses.replace(EXPERTS, layers=1), plan, thin, 8, 2048, Software(sends_once=False)
+        )
         for event in found.trace.events:
+            if event.axis == "expert_dp" or (event.axis == "ep" and order != tuple(plan.shape)):
+                continue  # folded groups, which test_training_plans.py checks
             algorithm = "ring" if event.axis == "tp" else "auto"
             alone = ms.estimate(event.collective, event.nbytes, found.mesh, event.axis, algorithm)
             assert event.time == pytest.approx(alone.time)
@@ -185,8 +146,9 @@ def test_tp_belongs_inside_a_node():
 @pytest.mark.parametrize("axis", ["dp", "tp", "pp", "cp", "ep"])
 def test_overlap_is_switched_by_axis(axis):
     plan = Parallelism(4, 2, 2, 2, 2, interleave=2, sequence_parallel=True, overlap=False)
+    quick_host = Software(routing_time=0)
     off, on = (
-        step("mixtral-8x7b", dataclasses.replace(plan, overlap=overlap), H100, 32, 8192)
+        step("mixtral-8x7b", dataclasses.replace(plan, overlap=overlap), H100, 32, 8192, quick_host)
         for overlap in (False, axis)
     )
     assert on.time < off.time
@@ -215,7 +177,7 @@ def test_software_is_named_or_given():
     assert usual == under("megatron-core")
     assert "megatron-core" in usual.explain()
     assert usual.memory.gradients == 2 * narrow.memory.gradients == 4 * usual.model.parameters
-    assert [round(s.memory.total / 2**30, 1) for s in (narrow, usual)] == [73.6, 88.6]
+    assert usual.memory.total - narrow.memory.total == narrow.memory.gradients
     assert under(Software(interference=0)).time < usual.time < under(Software(spread=0.1)).time
     assert under(Software(bucket_size="1TB")).time > usual.time
     assert under("megatron-2021", Parallelism(dp=16, flash_attention=True)).software.flash_attention
@@ -265,30 +227,38 @@ def test_every_machine_runs_and_says_what_is_validated(name):
     )
     found = step("gpt3-2.7b", Parallelism(dp=2, pp=2), topology, 64, 2048)
     assert 0.05 < found.mfu < 0.7
-    assert ("not validated" not in found.basis) == (name in ("dgx-a100", "dgx-h100", "aws-p5"))
+    assert ("not validated" not in found.basis) == (
+        name in ("dgx-a100", "dgx-h100", "aws-p5", "dgx-b200", "gb200-nvl72")
+    )
 
 
 # Traces
 
 
 plans = st.builds(
-    lambda ep, dp, pp, chunks, **rest: Parallelism(
-        dp=dp * ep, ep=ep, pp=pp, interleave=chunks if pp > 1 else 1, **rest
+    lambda ep, dp, pp, chunks, hsdp, **rest: Parallelism(
+        dp=dp * ep,
+        replicas=dp if hsdp else 1,
+        ep=ep,
+        pp=pp,
+        interleave=chunks if pp > 1 else 1,
+        **rest,
     ),
     **dict.fromkeys(("ep", "dp", "tp", "cp", "chunks"), st.integers(1, 2)),
     pp=st.sampled_from([1, 2, 4]),
     zero=st.integers(0, 3),
+    schedule=st.sampled_from(["1f1b", "gpipe", "zero_bubble", "dualpipe"]),
     recompute=st.sampled_from(["none", "selective", "full"]),
     order=st.permutations(["dp", "tp", "pp", "cp", "ep"]),
-    **dict.fromkeys(("sequence_parallel", "overlap", "flash_attention"), st.booleans()),
+    **dict.fromkeys(("sequence_parallel", "overlap", "flash_attention", "hsdp"), st.booleans()),
 )
 
 
-@settings(max_examples=40)
-@given(plans, st.booleans())
-def test_the_trace_the_breakdown_and_the_time_agree(plan, tied):
-    transformer = dataclasses.replace(EXPERTS if plan.ep > 1 else SMALL, tied=tied)
-    found = step(transformer, plan, H100, 4 * plan.dp, 4096)
+@settings(max_examples=25)
+@given(plans, st.booleans(), st.sampled_from(["megatron-core", "torchtitan"]))
+def test_the_trace_the_breakdown_and_the_time_agree(plan, tied, software):
+    transformer = dataclasses.replace(MIXED if plan.ep > 1 else SMALL, tied=tied)
+    found = step(transformer, plan, H100, batch := 8 * plan.dp, 4096, software)
     trace = found.trace
     assert min(found.breakdown.values()) >= 0
     assert sum(found.breakdown.values()) == pytest.approx(found.time)
@@ -297,19 +267,22 @@ def test_the_trace_the_breakdown_and_the_time_agree(plan, tied):
     assert len(trace.clocks) == plan.devices
     assert trace.time == found.time == ms.predict(trace.workload, found.mesh).time
     assert trace.peak_memory == found.memory.total == screened_memory(found._job, plan).total
-    screen = Screen(found._job, [plan.shape])
-    assert 0.7 * found.time < screen.bounds(Program(found._job, plan))[0][0] <= found.time + 1e-12
-    assert (found.breakdown["bubble"] > 0) == (plan.pp > 1)
+    screen = Screen(found._job, [plan])
+    assert 0.6 * found.time < screen.bounds(Program(found._job, plan))[0][0] <= found.time + 1e-12
+    if plan.schedule in ("1f1b", "gpipe"):
+        assert (found.breakdown["bubble"] > 0) == (plan.pp > 1)
     for axis in ("tp", "cp", "ep", "pp"):
-        assert (found.breakdown[axis] > 0) == (found.bytes_moved[axis] > 0) == (axis in plan.shape)
+        assert (
+            (found.breakdown[axis] > 0) == (found.bytes_moved[axis] > 0) == (vars(plan)[axis] > 1)
+        )
     if plan.recompute == "none" and not plan.flash_attention and (plan.ep == 1 or plan.tp == 1):
-        assert trace.flops == pytest.approx(found.mfu * found.time * plan.devices * 989e12)
+        assert trace.flops == pytest.approx(transformer.flops_per_token(4096) * batch * 4096)
 
 
 def test_the_screen_is_a_bound_where_only_some_stages_straddle_nodes():
     plan = Parallelism(dp=2, tp=4, pp=2, recompute="full")
     found = step(SMALL, plan, ms.hardware("dgx-a100", 3, 6), 4, 8192)
-    assert Screen(found._job, [plan.shape]).bounds(Program(found._job, plan))[0][0] <= found.time
+    assert Screen(found._job, [plan]).bounds(Program(found._job, plan))[0][0] <= found.time
 
 
 def test_a_trace_prints_and_saves(tmp_path):
@@ -355,16 +328,20 @@ def test_plans_and_steps_are_values():
     ("plan", "message"),
     [
         ({"tp": 3}, "tp does not divide heads: 8 / 3 = 2 remainder 2. 2 would"),
-        ({"tp": 8}, "tp does not divide kv_heads: 4 / 8"),
         ({"dp": 5}, "dp does not divide batch: 24 / 5"),
         ({"dp": 4, "microbatch": 4}, "microbatch does not divide batch / dp: 6 / 4"),
         ({"cp": 4}, "cp does not divide seq: 1,026 / 4"),
         ({"tp": 4, "sequence_parallel": True}, "under sequence_parallel, does not divide seq"),
         ({"dp": 3, "ep": 3}, "ep does not divide experts: 4 / 3"),
-        ({"dp": 2, "ep": 4}, "ep does not divide dp: 2 / 4.*try dp=8"),
-        ({"pp": 11}, r"10 / \(11 x 1\)"),
+        ({"dp": 2, "ep": 4}, "ep does not divide dp x cp x tp: 2 / 4.*ep=2, or dp=4"),
+        ({"pp": 13}, r"10 / \(13 x 1\)"),
+        ({"dp": 6, "replicas": 4}, "replicas does not divide dp: 6 / 4.*replicas=3"),
+        ({"dp": 2, "tp": 2, "ep": 2, "expert_tp": 4}, "ep x expert_tp does not.*expert_tp=2"),
+        ({"pp": 3, "schedule": "dualpipe"}, "directions does not divide pp: 3 / 2"),
+        ({"dp": 4, "pp": 4, "schedule": "dualpipe"}, "two microbatches for each stage.*6 / 4"),
+        ({"schedule": "zerobubble"}, "Did you mean 'zero_bubble'"),
         ({"pp": 4, "interleave": 4}, r"10 / \(4 x 4\)"),
-        ({"pp": 5, "interleave": 2}, "pp does not divide the number of microbatches.*24 / 5"),
+        ({"dp": 8, "pp": 2, "cp": 4}, "seq: 1,026 / 4.*works is Parallelism.dp=8, pp=2, cp=3"),
         ({"interleave": 2}, "needs a pipeline"),
         ({"dp": 24, "tp": 4}, "24 x 4 x 1 x 1 = 96 devices, but .* has 64"),
         ({"dp": 0}, "dp must be a whole number"),

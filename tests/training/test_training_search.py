@@ -12,7 +12,7 @@ from meshsim.topology import DeviceType
 from meshsim.training import Parallelism, Transformer, contest, search, searching, step
 
 MODEL = Transformer(2, 4096, 32, 2, 8192, vocab=32000, gated=True, experts=2)
-CHIP = DeviceType("h100", "4.6GB", "3TB/s", {"bfloat16": 1e15})
+CHIP = DeviceType("h100", "5.7GB", "3TB/s", {"bfloat16": 1e15})
 CLUSTER = ms.topology.cluster(2, 2, nics_per_node=1, device_type=CHIP)
 
 
@@ -29,17 +29,19 @@ def unordered(plan):
 def test_search_equals_brute_force(found):
     fastest, considered = {}, 0
     for dp, tp, pp, cp, ep in itertools.product(*[(1, 2, 4)] * 5):
-        if dp * tp * pp * cp != 4:
+        if dp * tp * pp * cp != 4 or pp > MODEL.layers:
             continue
-        # ZeRO with no replicas, and sequence parallelism with no tp, would change nothing.
+        # ZeRO with no replicas would change nothing. With tp, experts need sequence parallelism.
         rest = (
             (1, 2, 4),
             (1, 2),
             range(4 if dp * cp > 1 else 1),
             ("none", "full"),
-            range(min(tp, 2)),
+            [tp > 1],
         )
         for choices in itertools.product(*rest):
+            if choices[1] > 1 and 4 // (dp * choices[0]) % pp:
+                continue  # Megatron interleaves only whole rounds of microbatches
             with contextlib.suppress(ms.ShardingError):
                 plan = Parallelism(dp, tp, pp, cp, ep, *choices)
                 for order in itertools.permutations(plan.shape):
@@ -80,7 +82,7 @@ def test_keywords_narrow_the_search(found):
     plans = (each.plan for each in found if each.plan.recompute == "full")
     wanted = [p for p in plans if (p.tp, p.cp, p.pp) == (2, 1, 1) and p.zero in (1, 3)]
     assert [each.plan for each in narrowed] == wanted != []
-    ordered = search(MODEL, CLUSTER, 4, 2048, order="tp,dp", overlap=False)
+    ordered = search(MODEL, CLUSTER, 4, 2048, order="tp,dp", overlap=False, tp=2)
     assert {tuple(each.plan.shape) for each in ordered} == {("tp", "dp")}
     assert {each.plan.overlap for each in ordered} == {()}
 
@@ -125,7 +127,7 @@ def test_ctrl_c_keeps_the_plans_found(found, monkeypatch):
     explore, calls = searching._explore, itertools.count()
 
     def interrupted(space, splits):
-        if next(calls) == 4:
+        if next(calls) == 12:
             raise KeyboardInterrupt
         return explore(space, splits)
 
