@@ -41,7 +41,7 @@ def table(
 
 if __name__ == "__main__":
     runs, refused = read_runs(*sys.argv[1:3])
-    print(f"{len(runs)} runs. The configs of {refused} more are refused.\n")
+    print(f"{len(runs)} runs. {refused} more have a config or a plan that is refused.\n")
     times = {run: predict(run).time / run.time for run in runs}
     if "--rows" in sys.argv:
         for run in runs:

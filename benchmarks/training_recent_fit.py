@@ -38,15 +38,6 @@ def memory_ratio(run: Run, constants: Constants) -> float:
     return memory(run, constants) / run.memory
 
 
-def _memory_of(software: str, uses: Callable[[Run], bool]) -> Problem:
-    constants = {
-        (software, "activation_factor"): (1.1, 0.5, 2),
-        (software, "logit_bytes"): (10, 4, 20),
-        (software, "overhead"): (2**30, 2**27, 2**33),
-    }
-    return Problem(constants, lambda r: r.software == software and uses(r), memory_ratio)
-
-
 MEGATRON = Problem(
     {
         **{(device, "sustained"): (0.9, 0.5, 1) for device in ("h100", "b200", "gb200")},
@@ -74,8 +65,22 @@ TORCHTITAN = Problem(
     lambda run: run.source.startswith("torchtitan") and not run.assumed,
     time_ratio,
 )
-NANOTRON_MEMORY = _memory_of("nanotron", lambda run: run.plan.pp == 1)
-TORCHTITAN_MEMORY = _memory_of("torchtitan", lambda run: bool(run.memory) and not run.assumed)
+_OVERHEAD = 2**30, 2**27, 2**33
+NANOTRON_MEMORY = Problem(
+    {
+        ("nanotron", "activation_factor"): (1.1, 0.5, 2),
+        ("nanotron", "logit_bytes"): (10, 4, 20),
+        ("nanotron", "overhead"): _OVERHEAD,
+    },
+    lambda run: run.software == "nanotron" and run.plan.pp == 1,
+    memory_ratio,
+)
+# Its runs all recompute, so they say too little about the activations to fit a factor for those.
+TORCHTITAN_MEMORY = Problem(
+    {("torchtitan", "logit_bytes"): (10, 4, 20), ("torchtitan", "overhead"): _OVERHEAD},
+    lambda run: run.software == "torchtitan" and bool(run.memory) and not run.assumed,
+    memory_ratio,
+)
 PROBLEMS = MEGATRON, NANOTRON, TORCHTITAN, NANOTRON_MEMORY, TORCHTITAN_MEMORY
 
 

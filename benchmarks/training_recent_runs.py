@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import meshsim as ms
-from meshsim.training import Parallelism, Software, Step, Transformer, step
+from meshsim.training import Parallelism, Software, Step, Transformer, rules, step
 from meshsim.training.job import Job
 from meshsim.training.memory import screened_memory
 from meshsim.training.program import Program
@@ -97,13 +97,15 @@ def read_run(row: Mapping[str, str], configs: Path) -> Run:
 
 
 def read_runs(path: str, configs: str) -> tuple[list[Run], int]:
-    """The runs, and how many more there are whose configs are refused."""
+    """The runs, and how many more there are whose config or plan is refused."""
     runs, refused = [], 0
     with open(path, newline="", encoding="utf-8-sig") as file:
         for row in csv.DictReader(file):
             try:
-                runs.append(read_run(row, Path(configs)))
-            except ms.FormatError:
+                run = read_run(row, Path(configs))
+                rules.require(_job(run, {}), run.plan)
+                runs.append(run)
+            except (ms.FormatError, ms.ShardingError):
                 refused += 1
     return runs, refused
 

@@ -8,6 +8,7 @@ from typing import Any
 from meshsim.compute.kernels import flag
 from meshsim.errors import FormatError, whole_number
 from meshsim.models.blocks import MAX_WIDTH
+from meshsim.models.transformer import MAX_LAYERS
 
 # Keys that change a model's size or its cost. A config that sets one which its reader has no use
 # for is refused, by the name on the left.
@@ -78,7 +79,12 @@ class Config:
     def size(self, key: str, default: int | None = None, low: int = 1) -> int:
         value = self.get(key)
         value = default if value is None else value
+        if key in _SYNONYMS:
+            key = next((each for each in _SYNONYMS if each in self._given), key)
         return whole_number(value, f'"{key}"', FormatError, low, MAX_WIDTH)
+
+    def layers(self, key: str = "num_hidden_layers") -> range:
+        return range(whole_number(self.get(key), f'"{key}"', FormatError, 1, MAX_LAYERS))
 
     def optional(self, key: str) -> int:
         """A size, or 0 if there is none."""

@@ -64,18 +64,26 @@ def with_nearest(
     names = "tp", "pp", "cp", "ep", "microbatch", "interleave", "replicas", "expert_tp"
     options = {name: around(size) for name in names if (size := getattr(plan, name) or 1) > 1}
     options["dp"] = sorted(dps, key=lambda dp: abs(math.log(dp / plan.dp)))[:24]
-    ones = dict.fromkeys(options, 1)
-    # Most plans are mended by a few changes. The last resort is one device.
-    changes = [
+
+    def made(change: dict[str, Any]) -> Parallelism | None:
+        for schedule in dict.fromkeys([plan.schedule, "1f1b"]):
+            if works(plan._but(**change, schedule=schedule)):
+                with contextlib.suppress(ShardingError):
+                    return replace(plan, **change, schedule=schedule)
+        return None
+
+    few = [
         dict(zip(chosen, sizes, strict=True))
         for count in range(4)
         for chosen in itertools.combinations(options, count)
         for sizes in itertools.product(*map(options.__getitem__, chosen))
     ]
-    changes = [*sorted(changes, key=distance), *(ones | {"dp": dp} for dp in options["dp"]), ones]
-    for change, schedule in itertools.product(changes, dict.fromkeys([plan.schedule, "1f1b"])):
-        if works(plan._but(**change, schedule=schedule)):
-            with contextlib.suppress(ShardingError):
-                nearest = replace(plan, **change, schedule=schedule)
-                return ShardingError(f"{objection} The nearest plan that works is {nearest}.")
-    return ShardingError(objection)
+    best = next(filter(made, sorted(few, key=distance)), None)
+    if best is None:  # then start from one device, and take what can be had
+        best = dict.fromkeys(options, 1)
+        for name in [*options] * 2:
+            tried = (best | {name: size} for size in options[name])
+            best = next(filter(made, tried), best)
+    nearest = made(best)
+    advice = f" The nearest plan that works is {nearest}." if nearest else ""
+    return ShardingError(objection + advice)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from meshsim.errors import FormatError, ShardingError, whole_number
+from meshsim.errors import FormatError, ShardingError
 from meshsim.models.blocks import (
     MLP,
     AttentionBlock,
@@ -18,8 +18,9 @@ from meshsim.models.blocks import (
     LinearAttention,
 )
 from meshsim.models.configs import Config, extras
+from meshsim.models.gpt_families import gpt2, mpt
 from meshsim.models.model_types import DEFAULTS, LANGUAGE_PARTS
-from meshsim.models.transformer import MAX_LAYERS, Transformer
+from meshsim.models.transformer import Transformer
 
 Reader: TypeAlias = Callable[[Config], Transformer]
 
@@ -57,10 +58,6 @@ def _language_part(given: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
     kind = str(inner.get("model_type", LANGUAGE_PARTS.get(kind, kind)))
     tied = {key: given[key] for key in ("tie_word_embeddings",) if key in given}
     return kind, {**(inner or given), **tied}
-
-
-def _depth(c: Config, key: str = "num_hidden_layers") -> range:
-    return range(whole_number(c.get(key), f'"{key}"', FormatError, 1, MAX_LAYERS))
 
 
 def _assembled(
@@ -110,7 +107,7 @@ def _windowed(c: Config, full: GroupedAttention) -> list[GroupedAttention]:
     """A window may hold in all layers, from some layer on, or in all but each n-th."""
     window = c.flag("use_sliding_window", True) * c.optional("sliding_window")
     first, period = c.optional("max_window_layers"), c.optional("sliding_window_pattern")
-    slides = [(i + 1) % period > 0 if period else i >= first for i in _depth(c)]
+    slides = [(i + 1) % period > 0 if period else i >= first for i in c.layers()]
     if period and first:  # in Qwen2-MoE, that key counts the layers that may have one
         slides[first:] = [False] * len(slides[first:])
     blocks = {_FULL: full, _SLIDING: replace(full, window=window)}
@@ -129,7 +126,7 @@ def _experts(c: Config, width: str = "moe_intermediate_size", **rest: Any) -> Ex
 
 
 def _llama(c: Config) -> Transformer:
-    mlps = [_dense(c)] * len(_depth(c))
+    mlps = [_dense(c)] * len(c.layers())
     return _assembled(c, _windowed(c, _grouped(c)), mlps, c.size("norms_in_a_layer", 2))
 
 
@@ -137,18 +134,18 @@ def _mixtral(c: Config) -> Transformer:
     bias = c.flag("expert_bias")
     experts = _experts(c, "intermediate_size", bias=bias or None)
     experts = replace(experts, router_vectors=bias * experts.count)
-    return _assembled(c, _windowed(c, _grouped(c)), [experts] * len(_depth(c)))
+    return _assembled(c, _windowed(c, _grouped(c)), [experts] * len(c.layers()))
 
 
 def _qwen_mlps(c: Config) -> list[MLP | Experts]:
     if not c.optional("num_experts"):
-        return [_dense(c) for _ in _depth(c)]
+        return [_dense(c) for _ in c.layers()]
     shared = c.optional("shared_expert_intermediate_size")
     experts = _experts(c, shared_width=shared, router_vectors=bool(shared) * c.size("hidden_size"))
     dense, step = c.listed("mlp_only_layers") or [], c.size("decoder_sparse_step", 1)
     return [
         _dense(c, "intermediate_size") if i in dense or (i + 1) % step else experts
-        for i in _depth(c)
+        for i in c.layers()
     ]
 
 
@@ -168,7 +165,7 @@ def _qwen_next(c: Config) -> Transformer:
         ),
     }
     period = c.size("full_attention_interval", 4)
-    usual = ["linear_attention" if (i + 1) % period else _FULL for i in _depth(c)]
+    usual = ["linear_attention" if (i + 1) % period else _FULL for i in c.layers()]
     attention = [blocks[kind] for kind in c.by_layer("layer_types", usual, blocks)]
     return _assembled(c, attention, _qwen_mlps(c))
 
@@ -182,7 +179,7 @@ def _deepseek_mlps(c: Config) -> list[MLP | Experts]:
         "sparse": _experts(c, shared_width=shared, groups=groups, top_groups=limit),
     }
     first, period = c.optional("first_k_dense_replace"), c.size("moe_layer_freq", 1)
-    usual = ["dense" if i < first or i % period else "sparse" for i in _depth(c)]
+    usual = ["dense" if i < first or i % period else "sparse" for i in c.layers()]
     return [blocks[kind] for kind in c.by_layer("mlp_layer_types", usual, blocks)]
 
 
@@ -197,7 +194,7 @@ def _deepseek(c: Config) -> Transformer:
     )
     if c.get("sliding_window"):
         raise FormatError('a "sliding_window" on latent attention is not modelled.')
-    attention = [latent for _ in c.by_layer("layer_types", [_FULL] * len(_depth(c)), [_FULL])]
+    attention = [latent for _ in c.by_layer("layer_types", [_FULL] * len(c.layers()), [_FULL])]
     return _assembled(c, attention, _deepseek_mlps(c), head_dim=latent.key_dim + latent.rope_dim)
 
 
@@ -210,17 +207,17 @@ def _llama4(c: Config) -> Transformer:
     chunked = replace(full, window=c.optional("attention_chunk_size"), chunked=True)
     blocks = {_FULL: full, "chunked_attention": chunked}
     period = c.size("no_rope_layer_interval", 4)
-    rotates = c.by_layer("no_rope_layers", [(i + 1) % period > 0 for i in _depth(c)], (0, 1))
+    rotates = c.by_layer("no_rope_layers", [(i + 1) % period > 0 for i in c.layers()], (0, 1))
     kinds = c.by_layer(
         "layer_types", ["chunked_attention" if x else _FULL for x in rotates], blocks
     )
     step, routed = c.size("interleave_moe_layer_step", 1), c.listed("moe_layers")
-    sparse = _depth(c)[step - 1 :: step] if routed is None else routed
+    sparse = c.layers()[step - 1 :: step] if routed is None else routed
     mlps: list[MLP | Experts] = [
         _experts(c, "intermediate_size", shared_width=c.size("intermediate_size"))
         if i in sparse
         else _dense(c, "intermediate_size_mlp")
-        for i in _depth(c)
+        for i in c.layers()
     ]
     return _assembled(c, [blocks[kind] for kind in kinds], mlps)
 
@@ -262,58 +259,8 @@ def _gemma4(c: Config) -> Transformer:
 
 def _ungated(c: Config) -> Transformer:
     """GPT-NeoX and Nemotron, whose norms have biases."""
-    mlps = [MLP(bias=c.flag("mlp_bias"))] * len(_depth(c))
+    mlps = [MLP(bias=c.flag("mlp_bias"))] * len(c.layers())
     return _assembled(c, _windowed(c, _grouped(c)), mlps, gated=False, bias=True)
-
-
-def _gpt2(c: Config) -> Transformer:
-    def size(key: str, other_name: str) -> int:
-        return c.optional(other_name) or c.size(key)
-
-    return Transformer(
-        size("n_layer", "num_hidden_layers"),
-        size("n_embd", "hidden_size"),
-        size("n_head", "num_attention_heads"),
-        ffn=c.optional("n_inner") or None,
-        vocab=c.size("vocab_size"),
-        positions=size("n_positions", "max_position_embeddings"),
-        dropout=any(map(c.number, ("resid_pdrop", "attn_pdrop"))),
-        tied=c.flag("tie_word_embeddings"),
-    )
-
-
-def _mpt(c: Config) -> Transformer:
-    """As llm-foundry builds it. The transformers library has no biases or learned positions."""
-    attention, mlp = (Config(c.section(key), {}) for key in ("attn_config", "ffn_config"))
-    hidden, heads, ffn_type = c.size("d_model"), c.size("n_heads"), mlp.get("ffn_type", "mptmlp")
-    if ffn_type not in ("mptmlp", "mptglu", "te_ln_mlp"):
-        raise FormatError(f'the "ffn_type" {ffn_type!r} is not modelled.')
-    if features := attention.unread() or (c.get("block_overrides") and '"block_overrides"'):
-        raise FormatError(f"it has {features}, which is not modelled for an mpt model.")
-    by_type = {
-        "multiquery_attention": 1,
-        "grouped_query_attention": attention.size("kv_n_heads", 1),
-    }
-    # With no "attn_config", only a config that asks for learned positions has them.
-    has_alibi = attention.flag("alibi", not c.flag("learned_pos_emb"))
-    learns = c.flag("learned_pos_emb", True) and not (has_alibi or attention.flag("rope"))
-    window = max(0, attention.size("sliding_window_size", -1, low=-1))
-    return Transformer(
-        len(_depth(c, "n_layers")),
-        hidden,
-        heads,
-        by_type.get(str(attention.get("attn_type")), heads),
-        mlp.optional("ffn_hidden_size") or int(hidden * c.number("expansion_ratio")),
-        vocab=c.size("vocab_size"),
-        gated=ffn_type == "mptglu",
-        positions=learns * c.size("max_seq_len"),
-        bias=not c.flag("no_bias"),
-        dropout=bool(c.number("resid_pdrop") or attention.number("attn_pdrop")),
-        tied=c.flag("tie_word_embeddings"),
-        pattern=[
-            Layer(GroupedAttention(window=window, norms=attention.flag("qk_ln") * 2 * hidden))
-        ],
-    )
 
 
 _READERS: dict[str, Reader] = {
@@ -325,6 +272,6 @@ _READERS: dict[str, Reader] = {
     "llama4": _llama4,
     "gemma4": _gemma4,
     "ungated": _ungated,
-    "gpt2": _gpt2,
-    "mpt": _mpt,
+    "gpt2": gpt2,
+    "mpt": mpt,
 }

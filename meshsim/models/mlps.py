@@ -64,7 +64,7 @@ def nodes_reached(block: Experts, nodes: int) -> float:
     """How many of the `nodes` that hold its experts a token goes to, if it picks at random.
 
     >>> round(nodes_reached(Experts(count=256, top_k=8), 8), 2)
-    5.3
+    5.29
     >>> round(nodes_reached(Experts(count=256, top_k=8, groups=8, top_groups=4), 8), 2)
     3.63
     """

@@ -72,7 +72,8 @@ def breakdown(steps: Step | Iterable[Step], *, ax: Axes | None = None) -> Axes:
     note = "The time is that of the busiest stage. Communication that compute hides is left out."
     note += f" These are the first {len(shown)} of {len(listed):,}." * (len(shown) < len(listed))
     x = f"predicted time of a step ({in_units(ax.xaxis, longest, format_time)})"
-    describe(ax, short(jobs.pop(), 160) if len(jobs) == 1 else "Training steps", note, x)
+    title = textwrap.fill(short(jobs.pop(), 160), 70) if len(jobs) == 1 else "Training steps"
+    describe(ax, title, note, x)
     return ax
 
 
