@@ -57,21 +57,26 @@ def _linear(share: Share, block: LinearAttention) -> Op:
     """Within a chunk it is attention. From one chunk to the next it carries its state."""
     plan, tokens = share.plan, share.tokens
     into, out = block.matrices(share.model.hidden, plan.tp)
-    chunks = -(-tokens // CHUNK) * block.heads // plan.tp
-    scores = matmul(CHUNK, block.key_dim, CHUNK, chunks)
-    values = matmul(CHUNK, CHUNK, block.value_dim, chunks)
-    with_state = matmul(CHUNK, block.key_dim, block.value_dim, chunks)
     states = (
         Transfer("cp", "all_gather", FLOAT * plan.microbatch * block.state(plan.tp) * plan.cp),
     )
     return chain(
         share.tp.columns(share.linear(tokens, into), share.nbytes),
         share.elementwise(tokens * block.channels(plan.tp), 4, 6, saved=2 * HALF),  # convolution
-        *[scores, values] * 2,
         Op(states, states),
-        *[with_state] * 3,
+        chunk_products(block, tokens, plan.tp),
         share.elementwise(tokens * out.inputs, 6, 10, saved=2 * HALF + share.operand),  # gated norm
         share.tp.rows(share.linear(tokens, out), share.nbytes),
+    )
+
+
+def chunk_products(block: LinearAttention, tokens: int, tp: int) -> Op:
+    """Two rounds of attention within each chunk, and three products with the state."""
+    chunks = -(-tokens // CHUNK) * block.heads // tp
+    scores = matmul(CHUNK, block.key_dim, CHUNK, chunks)
+    values = matmul(CHUNK, CHUNK, block.value_dim, chunks)
+    return chain(
+        *[scores, values] * 2, *[matmul(CHUNK, block.key_dim, block.value_dim, chunks)] * 3
     )
 
 

@@ -16,13 +16,17 @@ def values_to_try(given: Mapping[str, Any], names: Sequence[str]) -> dict[str, l
     for name, value in given.items():
         if name not in names:
             raise ShardingError(unknown("field of Parallelism", name, names))
-        several = isinstance(value, Iterable) and not isinstance(value, str)
-        values = list(value) if several and name not in ONE_VALUE else [value]
-        if not values:
-            raise ShardingError(f"{name} is given no values to try. Leave it out to try all.")
+        values = [value] if name in ONE_VALUE else listed(name, value)
         if value is not None:
             found[name] = list(dict.fromkeys(_checked(name, each) for each in values))
     return found
+
+
+def listed(name: str, value: Any) -> list[Any]:
+    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not values:
+        raise ShardingError(f"{name} is given no values to try. Leave it out to try all.")
+    return values
 
 
 def _checked(name: str, value: Any) -> Any:

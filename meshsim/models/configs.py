@@ -45,6 +45,7 @@ _EXTRAS = {
     "the vision tower": "vision_config",
     "the audio tower": "audio_config",
     "multi-token prediction": "num_nextn_predict_layers mtp_num_hidden_layers num_mtp_modules",
+    "soft-capping": "final_logit_softcapping attn_logit_softcapping",
     "the checkpoint's quantisation (give dtype)": "quantization_config",
 }
 _SYNONYMS = "num_local_experts", "num_experts", "n_routed_experts"
@@ -72,6 +73,7 @@ class Config:
             return next((value for value in found if value is not None), None)
         if key in self._defaults:
             strangers = [each for each in map(str, self._given) if each not in self._defaults]
+            strangers = [each for each in strangers if not each.startswith("_")]
             for slip in difflib.get_close_matches(key, strangers, 1, cutoff=0.93):
                 raise FormatError(f'it lacks "{key}", but has "{slip}". Is that a misspelling?')
         return self._defaults.get(key, default)

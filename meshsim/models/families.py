@@ -131,6 +131,8 @@ def _llama(c: Config) -> Transformer:
 
 
 def _mixtral(c: Config) -> Transformer:
+    if 0 in (c.listed("attn_type_list") or []):
+        raise FormatError('lightning attention ("attn_type_list") is not modelled.')
     bias = c.flag("expert_bias")
     experts = _experts(c, "intermediate_size", bias=bias or None)
     experts = replace(experts, router_vectors=bias * experts.count)

@@ -8,82 +8,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from meshsim.errors import ShardingError, TopologyError
 from meshsim.models.mlps import nodes_reached
 from meshsim.models.operations import Transfer
 from meshsim.models.parallelism import Parallelism, divisors
+from meshsim.models.site import Site
 from meshsim.models.software import Software
 from meshsim.sharding import Mesh
 from meshsim.sharding.mesh import Axis
-from meshsim.topology import DeviceType, Topology
 from meshsim.topology.network import Ints
 from meshsim.workloads.actions import Communicate
-
-
-class Site:
-    """The devices that a job may use: all of a topology's, or the chosen `ranks` in their order."""
-
-    def __init__(self, topology: Topology, ranks: ArrayLike | None = None) -> None:
-        if not isinstance(topology, Topology):
-            raise TopologyError(
-                f"topology must be a Topology, as from hardware(), not {topology!r}."
-            )
-        self.topology, self.chosen = topology, None if ranks is None else _checked(ranks, topology)
-        self.devices = np.arange(topology.size) if self.chosen is None else np.array(self.chosen)
-        network = topology._network
-        self.domain, types = network.domain, network.device_type[self.devices]
-        first, other = self.devices[[0, int(np.argmax(types != types[0]))]].tolist()
-        if other != first:
-            names = " and ".join(topology.device_type(rank).name for rank in (first, other))
-            raise TopologyError(
-                f"a step needs devices of one type, and {topology.name} has {names}."
-            )
-        self.device: DeviceType = topology.device_type(first)
-        self.capacity, rates = self.device.memory or 0, {"bfloat16", "float16"}
-        if not (rates & set(self.device.flops) and self.capacity and self.device.memory_bandwidth):
-            raise TopologyError(
-                f"a step needs the memory, memory bandwidth and 16-bit FLOP/s of the "
-                f"device type {self.device.name!r}. Use hardware(...), or give the topology a "
-                "device_type: hardware('dgx-h100').device_type(0), or a DeviceType with memory, "
-                "memory_bandwidth and flops={'bfloat16': ...}."
-            )
-
-    @cached_property
-    def room(self) -> int:
-        """The devices of the largest NVLink domain, or 1 if there are none."""
-        return int(np.bincount(self.domain).max()) if self.domain.min() >= 0 else 1
-
-    def objection(self, plan: Parallelism) -> str | None:
-        """Why the plan has no place here, if it has not."""
-        count = len(self.devices)
-        if plan.devices == count or (plan.devices < count and self.chosen is None):
-            return None
-        has = f"ranks lists {count:,}" if self.chosen else f"{self.topology.name} has {count:,}"
-        return (
-            f"the plan needs dp x tp x pp x cp = {plan.dp} x {plan.tp} x {plan.pp} x {plan.cp} "
-            f"= {plan.devices:,} devices, but {has}. "
-            + ("List one for each." if self.chosen else "Use more nodes, or a smaller plan.")
-        )
-
-    def packed(self, count: int, blocks: tuple[int, ...]) -> Ints:
-        """Take whole blocks from each domain, the largest first, and then what is left over."""
-        pool, taken = np.argsort(self.domain, kind="stable"), []
-        for block in blocks:
-            _, first, sizes = np.unique(self.domain[pool], return_index=True, return_counts=True)
-            place = np.arange(len(pool)) - np.repeat(first, sizes)
-            is_whole = place < np.repeat(sizes - sizes % block, sizes)
-            taken.append(pool[is_whole])
-            pool = pool[~is_whole]
-        return np.concatenate([*taken, pool])[:count]
-
-
-def _checked(ranks: ArrayLike, topology: Topology) -> tuple[int, ...]:
-    listed = np.ravel(np.array(ranks, object)).tolist()
-    if not listed:
-        raise ShardingError("ranks lists no devices. Leave it out to use any.")
-    return tuple(Mesh({"all": len(listed)}, topology, listed).ranks.tolist())
 
 
 class Leg(NamedTuple):
@@ -158,7 +92,7 @@ class Ranks:
         spans = (self._span(among) for among in ("ep", "tp") if getattr(plan, among) > 1)
         fitting = {max(n for n in divisors(span) if n <= site.room) for span in spans}
         blocks = tuple(sorted(fitting - {1}, reverse=True))
-        if all(site.room % block == 0 for block in blocks):
+        if site.devices[0] == 0 and all(site.room % block == 0 for block in blocks):
             return ()
         plain, packed = site.devices[: plan.devices], site.packed(plan.devices, blocks)
         return blocks if self._crossings(packed) < self._crossings(plain) else ()

@@ -1,14 +1,16 @@
-"""Software: everything about a training framework that changes a step's time or its memory."""
+"""Software: everything about a framework or an engine that changes a step's time or its memory."""
 
 import numbers
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import partial
 from statistics import NormalDist
 
 from meshsim.compute.kernels import flag
-from meshsim.errors import ShardingError, unknown
+from meshsim.errors import ShardingError, unknown, whole_number
 from meshsim.models.parallelism import overlapped_axes
 from meshsim.models.transformer import Transformer
+from meshsim.schedules.registry import find_algorithm
 from meshsim.topology import DeviceType
 from meshsim.units import Quantity, parse_size, parse_time
 from meshsim.workloads.actions import checked_interference
@@ -25,7 +27,14 @@ _RANGES = {
     "quantising_traffic": (0, 100),
     "activation_factor": (0, 100),
     "logit_bytes": (4, 100),
+    "matmul_factor": (0.01, 100),
+    "expert_factor": (0.01, 100),
+    "prefill_share": (0, 1),
 }
+_TIMES = (
+    *("host_time", "routing_time", "expert_time"),
+    *("step_time", "request_time", "kernel_gap", "routing_gap"),
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,22 @@ class Software:
     gradient_copy: whether it keeps gradients in 16 bits beside their sums.
     overhead: the bytes that its allocator and its libraries' workspaces take in any job.
 
+    For serving it has the fields below, whose defaults are vLLM's. Of those above, serving reads
+    elementwise_traffic, quantising_traffic, host_time, sends_once, tp_across_nodes and overhead.
+
+    step_time: the seconds between two steps of decoding, to schedule and to sample.
+    request_time: the seconds before a prefill starts, to take a request in and tokenise it.
+    kernel_gap: the seconds that each kernel adds in a CUDA graph, which is all that a small one
+        pays for its launch.
+    routing_gap: the seconds of the small kernels that sort a layer's tokens by expert.
+    matmul_factor, expert_factor: the time of its dense matmuls, and of its experts', over their
+        estimates. Neither goes below what the data sheet allows.
+    prefill_tokens: the most tokens of several prompts that it prefills together.
+    prefill_share: how much of the other requests' prefills falls between a request's tokens. The
+        rest comes before its first.
+    small_all_reduce: the algorithm of its own all-reduce, which it runs inside an NVLink domain
+        wherever that is quicker than NCCL's choice. None is NCCL alone.
+
     Raises ShardingError for a value that is out of range.
     """
 
@@ -95,6 +120,15 @@ class Software:
     gathers_once: bool = False
     gradient_copy: bool = False
     overhead: Quantity = "1GiB"
+    step_time: Quantity = 110e-6
+    request_time: Quantity = 2.33e-3
+    kernel_gap: Quantity = 1.11e-6
+    routing_gap: Quantity = 23.5e-6
+    matmul_factor: float = 0.966
+    expert_factor: float = 0.653
+    prefill_tokens: int = 8192
+    prefill_share: float = 0.992
+    small_all_reduce: str | None = "direct"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -106,23 +140,23 @@ class Software:
                 raise ShardingError(f"{name} must be a number from {low} to {high}, not {value!r}.")
         if self.interference is not None:
             checked_interference(self.interference)
+        if self.small_all_reduce is not None:
+            find_algorithm(self.small_all_reduce, "all_reduce")
         known = self.__dict__
+        known["prefill_tokens"] = whole_number(self.prefill_tokens, "prefill_tokens", ShardingError)
         known.update(name=str(self.name), overlap=overlapped_axes(self.overlap) or ())
         for each in fields(self):
             if each.type is bool:
                 known[each.name] = flag(known[each.name], each.name, ShardingError)
         known.update({name: parse_size(known[name]) for name in ("bucket_size", "overhead")})
-        known.update(
-            {name: parse_time(known[name]) for name in ("host_time", "routing_time", "expert_time")}
-        )
+        known.update({name: parse_time(known[name]) for name in _TIMES})
 
     @classmethod
     def named(cls, name: str) -> "Software":
-        """One of "megatron-2021", "megatron-core", "torchtitan" and "nanotron"."""
-        for each in _NAMED:
-            if each.name == name:
-                return each
-        raise ShardingError(unknown("software", name, [each.name for each in _NAMED]))
+        """One of "megatron-2021", "megatron-core", "torchtitan" and "nanotron", for training; or
+        of "trtllm", "vllm" and "sglang", for serving.
+        """
+        return _among(name, _FRAMEWORKS + ENGINES, "software")
 
     @property
     def _overlap(self) -> tuple[str, ...]:
@@ -145,7 +179,7 @@ class Software:
 
 
 # benchmarks/fit_training.py prints the figures that are fitted. docs/software.md says which.
-_NAMED = (
+_FRAMEWORKS = (
     Software(
         "megatron-2021",
         flash_attention=False,
@@ -194,6 +228,40 @@ _NAMED = (
     ),
 )
 
+_engine = partial(
+    Software,
+    follows=None,
+    elementwise_traffic=1,
+    quantising_traffic=1,
+    overhead="2GiB",
+)
+# benchmarks/inference_accuracy.py prints the figures that are fitted.
+ENGINES = (
+    _engine(
+        "trtllm",
+        step_time=78.3e-6,
+        request_time=50.9e-3,
+        host_time=65.9e-6,
+        kernel_gap=0.666e-6,
+        routing_gap=11.7e-6,
+        matmul_factor=0.894,
+        expert_factor=0.775,
+        prefill_share=0.997,
+    ),
+    _engine("vllm", host_time=39e-6),
+    _engine(
+        "sglang",
+        step_time=1.09e-3,
+        request_time=0.164,
+        host_time=71.2e-6,
+        kernel_gap=0.332e-6,
+        routing_gap=38.8e-6,
+        matmul_factor=0.852,
+        expert_factor=0.787,
+        prefill_share=0.54,
+    ),
+)
+
 _SINCE_HOPPER = ("h100", "h200", "gh200", "b200", "gb200", "mi300x")
 
 
@@ -202,4 +270,17 @@ def software_for(given: Software | str | None, model: Transformer, device: Devic
     if given is None:
         is_recent = (device._measured_on or device.name) in _SINCE_HOPPER or "tpu" in device.name
         given = "megatron-core" if model.gated or is_recent else "megatron-2021"
-    return given if isinstance(given, Software) else Software.named(given)
+    return _among(given, _FRAMEWORKS, "training software")
+
+
+def engine_for(given: Software | str | None) -> Software:
+    return _among("vllm" if given is None else given, ENGINES, "serving engine")
+
+
+def _among(given: Software | str, choices: Sequence[Software], what: str) -> Software:
+    if isinstance(given, Software):
+        return given
+    for each in choices:
+        if each.name == given:
+            return each
+    raise ShardingError(unknown(what, given, [each.name for each in choices]))

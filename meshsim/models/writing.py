@@ -8,6 +8,7 @@ import numpy as np
 from meshsim.compute.kernels import Kernel
 from meshsim.models.operations import Overlap, Pass, Transfer
 from meshsim.models.placement import Ranks
+from meshsim.topology.network import Ints
 from meshsim.workloads.actions import COMPUTE_STREAM, DELAY, Action, Compute, Repeat
 from meshsim.workloads.program import Draft
 from meshsim.workloads.workload import Workload
@@ -37,10 +38,11 @@ class Sheet:
             self._blocks[key] = self.draft.block(lambda: write(Line(self)))
         return self._blocks[key]
 
-    def workload(self, sustained: bool) -> Workload:
-        devices = self.ranks.devices
+    def workload(self, sustained: bool, others: Ints | None = None) -> Workload:
+        """`others` has the devices of any further ranks, which follow those of the plan."""
+        devices = self.ranks.devices if others is None else np.append(self.ranks.devices, others)
         written = self.draft.program(len(devices))._replace(
-            axes=tuple(self.ranks.shape.items()),
+            axes=tuple(self.ranks.shape.items()) if others is None else (),
             devices=None if np.array_equal(devices, np.arange(len(devices))) else devices,
             sustained=sustained,
             interference=self.ranks.software.interference,
@@ -93,9 +95,9 @@ class Line:
                 if isinstance(item, Overlap):
                     self._overlap(item, name)
                 elif isinstance(item, Transfer):
-                    self._transfer(item)
+                    self.transfer(item)
 
-    def _transfer(self, transfer: Transfer) -> None:
+    def transfer(self, transfer: Transfer) -> None:
         (action, nbytes, among), *others = self._sheet.ranks.legs(transfer)
         if others:
             started = self.start((transfer,))

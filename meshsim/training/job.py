@@ -14,8 +14,8 @@ from meshsim.compute.timing import seconds
 from meshsim.errors import ShardingError, whole_number
 from meshsim.models.layers import Parts
 from meshsim.models.parallelism import Parallelism
-from meshsim.models.placement import Site
 from meshsim.models.share import Recipe
+from meshsim.models.site import Site
 from meshsim.models.software import Software, software_for
 from meshsim.models.transformer import Transformer
 from meshsim.support.caches import remember
@@ -54,7 +54,7 @@ class Job:
                 f"number of at least 1, not {imbalance!r}."
             )
         self.imbalance: float = float(imbalance)
-        self.peak = rate_of(self.dtype, self.device).peak
+        self.peak: float = rate_of(self.dtype, self.device).peak
         self.routes: dict[Hashable, Any] = {}  # the screen's
         self.peaks: dict[Hashable, Any] = {}  # and the screened memory's
         self._kernels: dict[Kernel, float] = {}

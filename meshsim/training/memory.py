@@ -1,11 +1,11 @@
 """What a device holds: by kind, and the part of that which stays for the whole step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from meshsim.errors import unknown
+from meshsim.models.amounts import Amounts
 from meshsim.models.layers import Part, Parts, Weights
 from meshsim.models.operations import FLOAT, HALF
 from meshsim.models.parallelism import Parallelism
@@ -20,7 +20,7 @@ WORKSPACE = ("logits", "recomputed", "buffers", "overhead")
 
 
 @dataclass(frozen=True)
-class Memory(Mapping[str, int]):
+class Memory(Amounts):
     """Bytes by kind, as attributes and as a mapping.
 
     `activations` is what the layers save for the backward pass. `workspace` is the rest: the
@@ -32,22 +32,6 @@ class Memory(Mapping[str, int]):
     optimizer: int
     activations: int
     workspace: int
-
-    @property
-    def total(self) -> int:
-        """The sum of all kinds."""
-        return self.weights + self.gradients + self.optimizer + self.activations + self.workspace
-
-    def __getitem__(self, kind: str) -> int:
-        if kind not in vars(self):
-            raise KeyError(f"{unknown('kind', kind, list(self))} Their sum is `.total`.")
-        return int(vars(self)[kind])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(vars(self))
-
-    def __len__(self) -> int:
-        return len(vars(self))
 
 
 def memory_of(allocations: Mapping[str, int]) -> Memory:

@@ -35,11 +35,7 @@ def software(job: Job) -> str:
 
 def basis(job: Job, plan: Parallelism) -> str:
     device, model = job.device, job.model
-    kernels = (
-        f"kernels fitted on the {device._measured_on}" if device.constants else "an ideal roofline"
-    )
-    links = "calibrated collectives" if job.topology.calibration else "ideal links"
-    phrases = [f"{kernels}, and {links}"]
+    phrases = [job.site.basis]
     if BITS[rate := rate_of(job.dtype, device).dtype] > BITS[job.dtype]:
         phrases.append(f"no {job.dtype} rate, so priced at {rate}")
     lists = {

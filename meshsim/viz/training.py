@@ -8,6 +8,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from meshsim import inference
 from meshsim.errors import counted
 from meshsim.training import Parallelism, Ranking, Step, reports
 from meshsim.units import format_size, format_time
@@ -24,6 +25,7 @@ from meshsim.viz.canvas import (
 from meshsim.viz.colors import CATEGORIES, FAINT, INK, MUTED, ink_on
 from meshsim.viz.grids import axis_sizes
 from meshsim.viz.labels import Box, label_boxes, set_ticks, short
+from meshsim.viz.serving import serving_front
 from meshsim.viz.summaries import spread
 
 _MOST_BARS = 10
@@ -94,14 +96,18 @@ def _plan_label(plan: Parallelism) -> str:
     return "\n".join([axis_sizes(plan.shape) or "one device", *textwrap.wrap(details, 40)[:3]])
 
 
-def front(ranking: Ranking, *, ax: Axes | None = None) -> Axes:
+def front(ranking: Ranking | inference.Ranking, *, ax: Axes | None = None) -> Axes:
     """Draw the time and memory of a search's plans, and join those that nothing beats on both.
+
+    For a search of serving plans, the two are tokens a second for each user and for each GPU.
 
     >>> import meshsim as ms
     >>> found = ms.training.search("llama3-8b", ms.hardware("dgx-h100"), 8, 4096, pp=1, cp=1)
     >>> front(found).get_xlabel()
     'memory of the fullest device (GiB)'
     """
+    if isinstance(ranking, inference.Ranking):
+        return serving_front(ranking, ax)
     require(ranking, Ranking, "front")
     best = [] if ranking.closest else list(ranking.front)
     points = [(s.memory.total, s.time)] if (s := ranking.closest) else ranking._points()

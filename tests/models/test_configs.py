@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import pytest
 
@@ -43,6 +44,7 @@ def test_each_type_has_the_parameters_and_windows_that_transformers_builds():
         given = NEEDED.get(kind, {}) | {depth: 6} | changes
         config = transformers.AutoConfig.for_model(kind, **given)
         ours = model({"model_type": kind, **given})
+        assert model(json.loads(config.to_json_string(use_diff=False))).stack == ours.stack, kind
         with torch.device("meta"):
             built = transformers.AutoModel.from_config(config).num_parameters()
         assert ours.parameters - (not ours.tied) * ours.vocab * ours.hidden == built, kind

@@ -1,0 +1,70 @@
+"""What a serving device holds: weights, a cache for each request, and room to work in."""
+
+import math
+from dataclasses import dataclass
+
+from meshsim.compute.dtypes import BITS
+from meshsim.inference.service import Service
+from meshsim.models.amounts import Amounts
+from meshsim.models.blocks import Experts, LatentAttention, Layer, LinearAttention
+from meshsim.models.operations import FLOAT, HALF
+from meshsim.models.parallelism import Parallelism
+
+_SCALED_TOGETHER = 32  # below 8 bits, so many weights share a scale of one byte
+
+
+@dataclass(frozen=True)
+class Memory(Amounts):
+    """Bytes by kind, as attributes and as a mapping. Their sum is `total`.
+
+    >>> Memory(weights=5, kv_cache=3, workspace=1).total
+    9
+
+    `kv_cache` has every request at its full length, and the states of linear attention.
+    `workspace` has the activations of a prefill, and the engine's overhead.
+    """
+
+    weights: int
+    kv_cache: int
+    workspace: int
+
+
+def _itemsize(dtype: str) -> float:
+    return BITS[dtype] / 8 + (BITS[dtype] < 8) / _SCALED_TOGETHER
+
+
+def weight_bytes(service: Service, plan: Parallelism, layer: Layer) -> int:
+    """Of one layer on one device. Its router, norms and biases keep 16 bits."""
+    model, mlp = service.model, layer.mlp
+    matrices = layer.attention.matrices(model.hidden, plan.tp)
+    matrices += mlp.matrices(model.hidden, plan.tp)[isinstance(mlp, Experts) :]
+    dense = sum(each.inputs * each.outputs for each in matrices)
+    routed = getattr(mlp, "count", 0) // plan.ep * model._expert(layer, plan._expert_tp)
+    narrow = dense * _itemsize(service.dense_dtype) + routed * _itemsize(service.dtype)
+    return math.ceil(narrow) + HALF * (model._shared(layer, plan.tp) - dense)
+
+
+def cache_bytes(service: Service, plan: Parallelism, layer: Layer, tokens: int) -> int:
+    """Of one layer on one device, for one request of so many tokens."""
+    block = layer.attention
+    if isinstance(block, LinearAttention):
+        return FLOAT * block.state(plan.tp) + HALF * (block.taps - 1) * block.channels(plan.tp)
+    if isinstance(block, LatentAttention):  # all heads need it, so each device of tp has a copy
+        elements = tokens * (block.kv_rank + block.rope_dim)
+    else:
+        kept = min(tokens, block.window or tokens)
+        elements = kept * 2 * block.local_kv_heads(plan.tp) * block.head_dim
+    return -(-elements * BITS[service.kv_dtype] // 8)
+
+
+def workspace_bytes(service: Service, plan: Parallelism) -> int:
+    """A layer's input, its norm and its result, and the widest of what it works out on the way."""
+    model, widths = service.model, []
+    for layer in model._kinds:
+        matrices = layer.attention.matrices(model.hidden, plan.tp)
+        widths += [each.outputs for each in matrices + layer.mlp.matrices(model.hidden, plan.tp)]
+        if isinstance(layer.mlp, Experts):
+            up = layer.mlp.expert.matrices(model.hidden, plan._expert_tp)[0]
+            widths.append(layer.mlp.top_k * (up.inputs + up.outputs))
+    activations = HALF * service.software.prefill_tokens * (3 * model.hidden + max(widths))
+    return activations + int(service.software.overhead)
