@@ -42,8 +42,13 @@ def front():
     return viz.front(found).figure
 
 
+def serving():
+    job = "llama3-70b", ms.hardware("dgx-h100", 2), 2048, 512, "2s", "30ms"
+    return viz.front(ms.inference.search(*job, dtype="float8")).figure
+
+
 if __name__ == "__main__":
-    for draw in (overview, reshard, schedule, front):
+    for draw in (overview, reshard, schedule, front, serving):
         draw().savefig(DOCS / "images" / f"{draw.__name__}.png", dpi=90)
     for timings in sys.argv[1:]:
         script = DOCS.parent / "benchmarks" / "accuracy.py"

@@ -59,6 +59,7 @@ __all__ = [
     "formats",
     "from_shards",
     "hardware",
+    "inference",
     "interop",
     "lax",
     "layout",
@@ -89,6 +90,7 @@ __all__ = [
 _MODULES = (
     "compute",
     "formats",
+    "inference",
     "interop",
     "lax",
     "layout",
@@ -129,6 +131,7 @@ if TYPE_CHECKING:
     from meshsim import (
         compute,
         formats,
+        inference,
         interop,
         lax,
         layout,

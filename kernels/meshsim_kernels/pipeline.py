@@ -1,4 +1,4 @@
-"""Playing a pipeline schedule: when each forward and backward pass ends."""
+"""Playing a pipeline schedule: when each pass ends."""
 
 import numpy as np
 
@@ -6,33 +6,45 @@ from meshsim_kernels.jit import Floats, Ints, kernel
 
 
 @kernel
-def play_passes(turns: Ints, warmup: Ints, busy: Floats, lag: float) -> Floats:
-    """The end of every pass, by direction (0 is forward), chunk and microbatch.
+def play_passes(
+    passes: Ints,
+    takes: Ints,
+    gives: Ints,
+    busy: Floats,
+    lag: float,
+    ends: Floats,
+    microbatches: int,
+) -> Floats:
+    """When each stage ends. If `ends` has the shape of `passes`, it gets the end of every pass.
 
-    Chunk c lives on stage c % stages, and a pass of it takes `busy[direction, c]`. Its result
-    reaches the next chunk `lag` later. Each stage does its passes of a direction in the order of
-    `turns[direction]`, whose rows are (which of its own chunks, microbatch). It runs
-    `warmup[stage]` forward passes, and from then on one forward and one backward in turn.
+    Each stage does its row of `passes` in order, up to a -1. A pass p waits for the next item of
+    the queue `takes[p]`, runs for `busy[p]`, and adds an item to the queue `gives[p]`, which
+    arrives `lag` later. A queue of -1 is none.
     """
-    stages, chunks, passes = len(warmup), busy.shape[1], turns.shape[1]
-    ends = np.full((2, chunks, passes * stages // chunks), -1.0)
-    done, clock = np.zeros((stages, 2), np.int64), np.zeros(stages)
+    stages, longest = passes.shape
+    arrivals = np.empty((gives.max() + 1, microbatches))
+    given, taken = np.zeros(len(arrivals), np.int64), np.zeros(len(arrivals), np.int64)
+    done, clocks = np.zeros(stages, np.int64), np.zeros(stages)
     moved = True
     while moved:
         moved = False
         for stage in range(stages):
-            while done[stage, 1] < passes:
-                forwards, backwards = done[stage, 0], done[stage, 1]
-                back = 0 if forwards < passes and forwards - backwards <= warmup[stage] else 1
-                chunk = turns[back, done[stage, back], 0] * stages + stage
-                microbatch = turns[back, done[stage, back], 1]
-                source = chunk + 1 if back else chunk - 1
-                if 0 <= source < chunks:
-                    if ends[back, source, microbatch] < 0:
+            turn, clock = done[stage], clocks[stage]
+            while turn < longest and passes[stage, turn] >= 0:
+                each = passes[stage, turn]
+                queue = takes[each]
+                if queue >= 0:
+                    if taken[queue] == given[queue]:
                         break  # its input is not yet known, so come back to this stage
-                    clock[stage] = max(clock[stage], ends[back, source, microbatch] + lag)
-                clock[stage] += busy[back, chunk]
-                ends[back, chunk, microbatch] = clock[stage]
-                done[stage, back] += 1
-                moved = True
-    return ends
+                    clock = max(clock, arrivals[queue, taken[queue]])
+                    taken[queue] += 1
+                clock += busy[each]
+                queue = gives[each]
+                if queue >= 0:
+                    arrivals[queue, given[queue]] = clock + lag
+                    given[queue] += 1
+                if ends.size:
+                    ends[stage, turn] = clock
+                turn, moved = turn + 1, True
+            done[stage], clocks[stage] = turn, clock
+    return clocks

@@ -19,6 +19,7 @@ _COMMANDS = (
     "predict",
     "reshard",
     "run",
+    "serve",
     "synthesize",
 )
 

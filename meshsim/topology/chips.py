@@ -32,8 +32,8 @@ _SOURCES = {
     "h800": _Source("h100", "h100", borrowed=True),
     "dgx-h200": _Source("h200", "h100"),
     "gh200-slingshot": _Source("h100", "h100", borrowed=True),
-    "dgx-b200": _Source("b200", "h100"),
-    "gb200-nvl72": _Source("gb200", "h100"),
+    "dgx-b200": _Source("b200", "b200"),
+    "gb200-nvl72": _Source("gb200", "gb200"),
     "mi300x": _Source("mi300x", "h100"),
     # Each TPU borrows from the GPU that is nearest to it in FLOP/s.
     "tpu-v4": _Source("a100", "a100", borrowed=True),
