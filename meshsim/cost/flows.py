@@ -1,12 +1,11 @@
 """Running the flow simulator, with progress and room for Ctrl-C."""
 
-import time
 from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 
 from meshsim.errors import ScheduleError, TopologyError
-from meshsim.support.progress import QUIET_SECONDS, progress_bar
+from meshsim.support.progress import ProgressBar
 from meshsim.topology import Topology
 from meshsim.topology.network import Floats
 from meshsim.units import Quantity, parse_size
@@ -43,22 +42,14 @@ def run_flows(
         return start, end
     state, sharing = new_progress(work, endpoints), new_sharing(routes, bandwidth)
     heap = new_heap(len(work.size))
-
-    def go_on() -> None:
-        advance(work, routes, state, sharing, heap, _SLICE)
-        if tick:
-            tick()
-
     begin(work, state, heap)
-    go_on()
-    quiet_until = time.monotonic() + QUIET_SECONDS
-    while heap.size[0] and (not progress or time.monotonic() < quiet_until):
-        go_on()
-    if heap.size[0]:
-        with progress_bar("simulating transfers", len(work.step)) as bar:
-            while heap.size[0]:
-                go_on()
-                bar.update(bar.task_ids[0], completed=int(state.ended[0]), refresh=True)
+    with ProgressBar("simulating transfers", len(work.step), progress) as bar:
+        while heap.size[0]:
+            advance(work, routes, state, sharing, heap, _SLICE)
+            bar.show(int(state.ended[0]))
+            if tick:
+                tick()
+        bar.finish()
     return state.start, state.end
 
 

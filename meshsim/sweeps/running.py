@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import time
 import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, Future
@@ -12,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Generic, NamedTuple, TypeVar
 
 from meshsim.errors import FormatError
-from meshsim.support.progress import QUIET_SECONDS, REDRAW_SECONDS, progress_bar
+from meshsim.support.progress import REDRAW_SECONDS, ProgressBar
 
 Result = TypeVar("Result")
 
@@ -52,17 +51,12 @@ def run_all(
     ended: Outcomes[Result] = Outcomes({}, {}, interrupted=False)
     calls = [partial(_nested, call) for call in calls]
     turns = _in_turn(calls, ended) if executor is None else _on(executor, calls, ended)
+    bar = ProgressBar(title, len(calls), progress and not _NESTED.get())
     try:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(contextlib.closing(turns))
-            bar, redraw_at = None, time.monotonic() + QUIET_SECONDS
+        with contextlib.closing(turns), bar:
             for _ in turns:
-                if progress and not _NESTED.get() and time.monotonic() >= redraw_at:
-                    bar = bar or stack.enter_context(progress_bar(title, len(calls)))
-                    bar.update(bar.task_ids[0], completed=ended.count_ended(), refresh=True)
-                    redraw_at = time.monotonic() + REDRAW_SECONDS
-            if bar:
-                bar.update(bar.task_ids[0], completed=len(calls))
+                bar.show(ended.count_ended())
+            bar.finish()
     except KeyboardInterrupt:
         if _NESTED.get():
             raise

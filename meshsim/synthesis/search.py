@@ -76,7 +76,7 @@ def synthesize(
                 for each in _search(goal, placement, built_in, clock):
                     found.append(each)
         proved = placement.schedule(goal, _winner(built_in, found, placement, clock))
-        clock.show(1)
+        clock.finish()
     return proved
 
 

@@ -278,7 +278,7 @@ def test_a_pipeline_is_cut_to_suit_the_size():
 
 
 def test_a_long_run_shows_progress_and_can_be_interrupted(monkeypatch, capsys):
-    monkeypatch.setattr(flows_module, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("meshsim.support.progress.QUIET_SECONDS", 0)
     monkeypatch.setattr(flows_module, "_SLICE", 1)
     monkeypatch.setattr(flows_module, "run_unshared", lambda *arguments: False)
     monkeypatch.setenv("FORCE_COLOR", "1")

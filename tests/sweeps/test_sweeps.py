@@ -165,7 +165,7 @@ def test_a_closed_executor_fails_each_point():
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_progress_goes_to_standard_error(progress, monkeypatch, capsys):
-    monkeypatch.setattr(running, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("meshsim.support.progress.QUIET_SECONDS", 0)
     ms.sweep(lambda x: print(x), {"x": [1, 2]}, progress=progress)
     out, err = capsys.readouterr()
     assert out == "1\n2\n"
