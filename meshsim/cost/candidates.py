@@ -1,7 +1,7 @@
 """Each way in which a library may have run some measurements, as arrays to price at once."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
@@ -41,6 +41,14 @@ class Candidates(NamedTuple):
     library: str
     measurements: Sequence[Measurement]
     batches: list[Batch]
+    first_alike: Ints  # by measurement, the first one of the same run and size
+
+    def of_rows(self, rows: Ints) -> "Candidates":
+        """Those of some measurements, which are given in rising order and numbered anew."""
+        kept = [batch.take(np.flatnonzero(np.isin(batch.row, rows))) for batch in self.batches]
+        batches = [batch._replace(row=np.searchsorted(rows, batch.row)) for batch in kept]
+        measurements = [self.measurements[row] for row in rows]
+        return Candidates(self.library, measurements, batches, np.arange(len(rows)))
 
     def _times(self, batch: Batch, values: Mapping[str, Any]) -> Floats:
         own = {name: v[..., batch.row] if np.ndim(v) else v for name, v in values.items()}
@@ -78,8 +86,11 @@ def _firsts(labels: Ints) -> Ints:
 
 def candidates_for(library: str, runs: Iterable[tuple[Placement, Measurement]]) -> Candidates:
     measurements, series = [], collections.defaultdict(list)
+    firsts: dict[Hashable, int] = {}
+    first_alike = []
     for row, (placement, m) in enumerate(runs):
         measurements.append(m)
+        first_alike.append(firsts.setdefault((placement, m.collective, m.algorithm, m.nbytes), row))
         series[placement, m.collective, m.algorithm].append(row)
     sizes = np.array([m.nbytes * (m.collective != "barrier") for m in measurements], float)
     alike = collections.defaultdict(list)
@@ -90,7 +101,7 @@ def candidates_for(library: str, runs: Iterable[tuple[Placement, Measurement]]) 
             for protocol in libraries.protocols(library, profile):
                 alike[protocol, collective, width].append((profile, np.array(rows)))
     batches = [_batch(key[0], key[2], listed, sizes) for key, listed in alike.items()]
-    return Candidates(library, measurements, batches)
+    return Candidates(library, measurements, batches, np.array(first_alike))
 
 
 def _batch(

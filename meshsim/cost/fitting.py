@@ -57,8 +57,11 @@ def estimate_of(m: Measurement, placement: Placement) -> Estimate:
 def relative_errors(topology: Topology, measurements: Iterable[Measurement]) -> Floats:
     """Predicted over measured, less 1."""
     listed = list(measurements)
-    runs = zip(listed, placed(topology, listed), strict=True)
-    return np.array([estimate_of(m, placement).time / m.time - 1 for m, placement in runs])
+    runs = [replace(m, time=1.0, source="") for m in listed]  # what a prediction depends on
+    distinct = list(dict.fromkeys(runs))
+    placements = zip(distinct, placed(topology, distinct), strict=True)
+    predicted = {run: estimate_of(run, placement).time for run, placement in placements}
+    return np.array([predicted[run] / m.time - 1 for run, m in zip(runs, listed, strict=True)])
 
 
 def coverage_of(measurements: Iterable[Measurement]) -> tuple[Coverage, ...]:
@@ -80,12 +83,15 @@ def _irrelevant(topology: Topology, candidates: Candidates) -> set[str]:
     return {name for name, lacks in lacking.items() if lacks}
 
 
-def calibrate(topology: Topology, measurements: Iterable[Measurement]) -> Topology:
+def calibrate(
+    topology: Topology, measurements: Iterable[Measurement], *, progress: bool = True
+) -> Topology:
     """A copy of the topology, with a calibration fitted to the measurements.
 
     A smaller run is placed on the topology's first nodes. The fit starts from the topology's own
     calibration if it has one. The result's `calibration` gives the error before and after, and
-    prints which parameters the measurements could not fix, and what to measure next.
+    prints which parameters the measurements could not fix, and what to measure next. A fit of
+    over a second shows its progress, unless `progress` is false.
     """
     if not isinstance(topology, Topology):
         raise TopologyError(f"calibrate takes a Topology first, not {topology!r}.")
@@ -111,7 +117,7 @@ def calibrate(topology: Topology, measurements: Iterable[Measurement]) -> Topolo
         rising=[list(beliefs).index(name) for name in _SLOWER_AND_SLOWER if name in beliefs],
     )
     candidates = candidates_for(known.library, zip(placed(topology, listed), listed, strict=True))
-    found = solve(candidates, unknowns)
+    found = solve(candidates, unknowns, progress)
 
     values |= {name: float(f"{v:.5g}") for name, v in zip(beliefs, np.exp(found.x), strict=True)}
     doubtful = itertools.compress(beliefs, found.deviation > _FIXED_BELOW * spread)

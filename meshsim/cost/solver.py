@@ -12,6 +12,7 @@ import numpy as np
 
 from meshsim.cost.candidates import Candidates
 from meshsim.cost.measurements import Measurement
+from meshsim.support.progress import ProgressBar
 from meshsim.topology.network import Floats, Ints
 
 # How far independent runs of one machine are apart, at small sizes and from 64 MiB up.
@@ -55,7 +56,15 @@ def _weights(measurements: Sequence[Measurement]) -> tuple[Floats, Floats]:
     return noise, np.sqrt(np.minimum(_MOST_WEIGHT, _ROWS_A_SOURCE / rows))
 
 
-def solve(candidates: Candidates, unknowns: Unknowns) -> Solution:
+def _distinct(candidates: Candidates, places: Ints) -> tuple[Ints, Ints]:
+    """The first of each set of measurements that share a prediction, and the set of each one."""
+    cases = np.vstack([candidates.first_alike, places])
+    _, firsts, case = np.unique(cases, axis=1, return_index=True, return_inverse=True)
+    in_order = np.sort(firsts)
+    return in_order, np.searchsorted(in_order, firsts[case.ravel()])
+
+
+def solve(candidates: Candidates, unknowns: Unknowns, progress: bool = False) -> Solution:
     from scipy.optimize import least_squares  # slow to import, and only needed here
 
     columns, start, most, pull, given, rising = unknowns
@@ -63,24 +72,30 @@ def solve(candidates: Candidates, unknowns: Unknowns) -> Solution:
     measured = np.log([m.time for m in candidates.measurements])
     noise, weight = _weights(candidates.measurements)
     places, rows = np.array(list(columns.values())), np.arange(len(measured))
+    firsts, case = _distinct(candidates, places)
+    priced, priced_places = candidates.of_rows(firsts), places[:, firsts]
+    bar = ProgressBar("fitting", len(_STAGES), progress)
+    tries: list[Solution] = []
 
     def values(logs: Floats) -> dict[str, Any]:
         return dict(given) | dict(zip(columns, np.exp(logs), strict=True))
 
     def misfit(among: Candidates, logs: Floats, sharpness: float, threshold: float) -> Floats:
-        z = (among.log_times(values(logs), sharpness) - measured) / noise
+        z = (among.log_times(values(logs), sharpness)[..., case] - measured) / noise
         # Cauchy's loss, as a residual whose square is that loss.
         return np.asarray(np.sign(z) * threshold * np.sqrt(np.log1p((z / threshold) ** 2) * weight))
 
     def residuals(x: Floats, *stage: float) -> Floats:
+        bar.show(len(tries))
         beliefs = pull @ (x - start), np.maximum(order @ x, 0)
-        return np.concatenate([misfit(candidates, x[places], *stage), *beliefs])
+        return np.concatenate([misfit(priced, x[priced_places], *stage), *beliefs])
 
     def jacobian(x: Floats, sharpness: float, threshold: float) -> Floats:
         """A row depends on one parameter of each name, so all of one name are nudged together."""
         nudges = _NUDGE * np.eye(len(places), len(places) + 1)
-        near = candidates.contenders(values(x[places]), within=_NEGLIGIBLE ** (-1 / sharpness))
-        around = misfit(near, x[places][:, None] - nudges[..., None], sharpness, threshold)
+        logs = x[priced_places]
+        near = priced.contenders(values(logs), within=_NEGLIGIBLE ** (-1 / sharpness))
+        around = misfit(near, logs[:, None] - nudges[..., None], sharpness, threshold)
         slopes = np.zeros((len(measured), len(x)))
         slopes[rows, places] = (around[-1] - around[:-1]) / _NUDGE
         return np.vstack([slopes, pull, order * (order @ x > 0)[:, None]])
@@ -95,5 +110,8 @@ def solve(candidates: Candidates, unknowns: Unknowns) -> Solution:
             x = found.x
         return Solution(x, np.sqrt(np.diag(np.linalg.inv(found.jac.T @ found.jac))), found.cost)
 
-    tries = [descend(_STAGES[first:]) for first in range(len(_STAGES))]
+    with bar:
+        for first in range(len(_STAGES)):
+            tries.append(descend(_STAGES[first:]))
+        bar.finish()
     return min(tries, key=lambda solution: solution.cost)

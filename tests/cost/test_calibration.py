@@ -5,10 +5,12 @@ from pathlib import Path
 import networkx as nx
 import numpy as np
 import pytest
+import yaml
 
 import meshsim as ms
 from meshsim import FormatError, Measurement, TopologyError
 from meshsim import topology as tp
+from meshsim.cost.candidates import Candidates
 from meshsim.cost.fitting import relative_errors
 from meshsim.schedules.collectives import COLLECTIVES
 
@@ -390,6 +392,14 @@ def test_a_users_machine_file(tmp_path):
         ("nics: 1, ", "nics: 1, fabric: ethernet, ", "unknown fabric"),
         ("10GB/s", "0", "above zero"),
         ("name: mine", "name: &a [x]\ndescription: *a", "aliases"),
+        ("name: mine", "name: 2024-13-45", "'2024-13-45' cannot be read as timestamp"),
+        *(
+            ("name: mine", f"name: !!{tag} {text}", f"cannot be read as {tag}")
+            for tag in ("int", "float", "bool", "timestamp")
+            for text in ("x", "''")
+        ),
+        pytest.param("name: mine", "name: " + "9" * 5000, "as int", id="long number"),
+        pytest.param("name: mine", "name: 0x" + "F" * 5000, "as int", id="long hexadecimal"),
     ],
 )
 def test_a_bad_machine_file_is_refused(tmp_path, old, new, message):
@@ -397,3 +407,33 @@ def test_a_bad_machine_file_is_refused(tmp_path, old, new, message):
     path.write_text(MINE.replace(old, new))
     with pytest.raises(FormatError, match=rf"mine\.yaml.*{message}"):
         ms.hardware(path)
+
+
+def test_a_machine_file_of_too_many_links_is_refused_before_they_are_listed(tmp_path):
+    document = yaml.safe_load(MINE)
+    document["node"] |= {"devices": 1024, "wiring": "mesh", "links": 1024}
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(document))
+    with pytest.raises(FormatError, match="1,072,693,248 edges"):
+        ms.hardware(tmp_path / "mine.yaml")
+
+
+def test_repeated_measurements_are_priced_once_and_each_counts(monkeypatch, capsys):
+    machine, priced = ms.hardware("dgx-h100"), set()
+    log_times = Candidates.log_times
+
+    def counted(self, *arguments):
+        priced.add(len(self.measurements))
+        return log_times(self, *arguments)
+
+    monkeypatch.setattr(Candidates, "log_times", counted)
+    monkeypatch.setattr("meshsim.support.progress.QUIET_SECONDS", 0)
+    times = {size: 1.5 * ms.estimate("all_reduce", size, machine).time for size in (2**28, 2**30)}
+    runs = [
+        Measurement("all_reduce", 1, 8, size, time * factor)
+        for factor in (3, 1, 1, 1, 1)  # the first is a warm-up
+        for size, time in times.items()
+    ]
+    fitted = ms.calibrate(machine, runs)
+    assert priced == {2}
+    assert relative_errors(fitted, runs) == pytest.approx([-2 / 3] * 2 + [0] * 8, abs=0.02)
+    assert "fitting" in capsys.readouterr().err

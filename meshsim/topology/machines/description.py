@@ -26,7 +26,7 @@ from meshsim.topology.clusters import (
 )
 from meshsim.topology.device import DeviceType
 from meshsim.topology.machines.pods import TorusDesign
-from meshsim.topology.network import Ints, Network, cable
+from meshsim.topology.network import Ints, Network, cable, within_edge_limit
 from meshsim.topology.tiers import Tier, Tiers, checked_tiers
 from meshsim.topology.topology import Topology
 from meshsim.units import Quantity, parse_time
@@ -128,6 +128,17 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem="aliases are not read", problem_mark=self.get_mark())
         return super().compose_node(parent, index)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """PyYAML lets Python's own errors out for a scalar such as the date 2024-13-45."""
+        try:
+            value = super().construct_object(node, deep)
+            if isinstance(value, int):
+                float(value)  # overflows for a whole number too long to compute with, or print
+        except (ValueError, KeyError, AttributeError, IndexError, OverflowError):
+            problem = f"{str(node.value)[:40]!r} cannot be read as {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+        return value
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
@@ -159,6 +170,7 @@ def _direct_links(wiring: Any, devices: int, links: int) -> Ints | None:
     if wiring == "switch":
         return None
     if wiring == "mesh":
+        within_edge_limit(devices * (devices - 1) * links)
         return np.repeat(full_mesh(devices), links, axis=0)
     if not (isinstance(wiring, list) and all(isinstance(p, list) and len(p) == 2 for p in wiring)):
         raise FormatError(f"wiring is switch, mesh, or a list of [device, device], not {wiring!r}.")
@@ -167,6 +179,7 @@ def _direct_links(wiring: Any, devices: int, links: int) -> Ints | None:
     ]
     if any(first == second for first, second in wiring):
         raise FormatError("wiring joins a device to itself.")
+    within_edge_limit(len(ends) * links)
     return np.repeat(np.array(ends, np.int64).reshape(-1, 2), links, axis=0)
 
 
