@@ -1,15 +1,20 @@
-"""Per-rank programs, beside gloo on loopback and PyTorch's threaded test group."""
+"""Per-rank programs, beside gloo on loopback, PyTorch's threaded test group, and another release.
 
+python benchmarks/per_rank.py [OTHER] [--only-loop]
+
+OTHER is the interpreter of an environment that has the other release, or a PYTHONPATH to find it.
+"""
+
+import argparse
+import json
 import os
+import sys
 import tempfile
 import threading
 import time
 
 import numpy as np
-import torch
-import torch.distributed as dist
-import torch.multiprocessing
-from timing import print_machine, race, seconds, verdict
+from timing import in_new_process, print_machine, race, seconds, verdict
 
 import meshsim as ms
 from meshsim.units import format_time
@@ -22,6 +27,9 @@ def small_test(comm):
 
 
 def small_test_on_gloo(rank, rendezvous):
+    import torch
+    import torch.distributed as dist
+
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=4)
     x = torch.full((64,), float(rank))
     dist.all_reduce(x)
@@ -30,6 +38,8 @@ def small_test_on_gloo(rank, rendezvous):
 
 
 def spawn_gloo():
+    import torch.multiprocessing
+
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(small_test_on_gloo, (f"{folder}/store",), nprocs=4)
@@ -53,6 +63,8 @@ def loop_in_meshsim(ranks, calls=CALLS):
 
 
 def loop_in_threaded_group(ranks):
+    import torch
+    import torch.distributed as dist
     from torch.testing._internal.distributed import multi_threaded_pg
 
     store, times = dist.HashStore(), []
@@ -75,8 +87,35 @@ def loop_in_threaded_group(ranks):
     return float(np.median(times))
 
 
-def main():
-    print_machine()
+def report_loop():
+    """In a process of its own: which meshsim it has, and a call's seconds by the clock and of CPU."""
+    loop_in_meshsim(8)
+    samples = []
+    for _ in range(9):
+        start = time.process_time()
+        samples.append((loop_in_meshsim(8, 300), (time.process_time() - start) / 300))
+    print(json.dumps([ms.__file__, *np.median(samples, axis=0)]))
+
+
+def beside_release(other):
+    theirs = {"python": other, "PYTHONPATH": ""} if os.path.isfile(other) else {"PYTHONPATH": other}
+    rounds = [
+        [json.loads(in_new_process([__file__, "--report-loop"], **how)) for how in ({}, theirs)]
+        for _ in range(5)
+    ]
+    if rounds[0][0][0] == rounds[0][1][0]:
+        sys.exit(f"{other} leads to this same meshsim, {ms.__file__}.")
+    for column, measure in ((1, "by the clock"), (2, "in CPU time")):
+        ours, old = np.median([[each[column] for each in pair] for pair in rounds], axis=0)
+        print(
+            f"8 ranks, a call {measure}: {format_time(ours)}, the other release {format_time(old)}"
+        )
+        verdict("lead over the other release", old / ours, 1.8)
+
+
+def beside_torch():
+    import torch.distributed  # noqa: F401 (so that no timing includes it)
+
     ours = race({"ours": lambda: ms.spmd(small_test, 4)})["ours"]
     gloo = seconds(spawn_gloo)
     print(f"a 4-rank test: meshsim {format_time(ours)}, gloo {format_time(gloo)}")
@@ -88,10 +127,28 @@ def main():
         print(f"{ranks} ranks, a call: meshsim {format_time(ours)}, threaded {format_time(theirs)}")
         verdict("lead over the threaded group", theirs / ours, 2)
 
+
+def by_size():
     print("\n| ranks | start, 10 all-reduces, end | for each rank |\n|--:|--:|--:|")
     for ranks in (64, 256, 1024, 4096):
         whole = min(seconds(lambda n=ranks: loop_in_meshsim(n, 10)) for _ in range(2))
         print(f"| {ranks:,} | {format_time(whole)} | {format_time(whole / ranks)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("other", nargs="?")
+    parser.add_argument("--only-loop", action="store_true", help="compare only with OTHER")
+    parser.add_argument("--report-loop", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.report_loop:
+        return report_loop()
+    print_machine()
+    if options.other:
+        beside_release(options.other)
+    if not options.only_loop:
+        beside_torch()
+        by_size()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,9 @@ from meshsim.runtime.blanks import PLACEHOLDER, is_blank
 from meshsim.runtime.terms import Array, Out
 from meshsim.support.memory import as_native
 
+# Small arrays of these need no checks, which would take longer than the call.
+_PLAIN, _SMALL = frozenset(map(np.dtype, "?bhilBHILefdFD")), 2**20
+
 
 class LocalBuffers(tuple[Array, ...]):
     """Several arrays of one rank, of one shape and dtype, that take part in one call, in place.
@@ -45,6 +48,8 @@ def writable(out: object, what: str) -> Array:
 
 
 def array_of(x: object, call: str) -> Array:
+    if type(x) is np.ndarray and x.dtype in _PLAIN and x.nbytes < _SMALL:
+        return x
     if x is None or isinstance(x, LocalBuffers):
         raise ShardingError(
             f"{call} takes an array here, not {x if x is None else 'LocalBuffers'}."
@@ -56,7 +61,9 @@ def array_of(x: object, call: str) -> Array:
 
 def arrays_of(x: object, call: str) -> list[Array]:
     """One array, or each of several local buffers."""
-    return [array_of(each, call) for each in (x if isinstance(x, LocalBuffers) else (x,))]
+    if isinstance(x, LocalBuffers):
+        return [array_of(each, call) for each in x]
+    return [array_of(x, call)]
 
 
 def pieces_of(xs: Any, count: int, call: str) -> list[Array]:
@@ -99,12 +106,17 @@ def checked_out(out: object, pieces: int | None) -> Out:
 
 
 def fits(array: Array, out: Array) -> bool:
-    return array.shape == out.shape and np.can_cast(array.dtype, out.dtype, "equiv")
+    return array.shape == out.shape and (
+        array.dtype is out.dtype or np.can_cast(array.dtype, out.dtype, "equiv")
+    )
 
 
 def fill(out: Out, result: Array | list[Array]) -> None:
     """Copy a result that is known to fit. One array goes into each of several local buffers."""
-    if isinstance(out, np.ndarray) and isinstance(result, list):
+    if isinstance(out, np.ndarray) and isinstance(result, np.ndarray):
+        if not is_blank(out):
+            out[...] = PLACEHOLDER if is_blank(result) else result
+    elif isinstance(out, np.ndarray) and isinstance(result, list):
         flat = [piece.reshape(-1) for piece in result]
         if out.flags.c_contiguous:
             np.concatenate(flat, out=out.reshape(-1))
@@ -114,8 +126,7 @@ def fill(out: Out, result: Array | list[Array]) -> None:
         targets = leaves(out)
         sources = result if isinstance(result, list) else [result] * len(targets)
         for target, source in zip(targets, sources, strict=True):
-            if not is_blank(target):
-                target[...] = PLACEHOLDER if is_blank(source) else source
+            fill(target, source)
 
 
 def leaves(data: Any) -> list[Array]:

@@ -75,9 +75,10 @@ class Cast:
     def when_idle(self) -> None:
         """No rank is ready. Call up more, if that can help."""
         ranks = [self._ranks[number] for number in self._running]
-        if stuck := [call for rank in ranks if (call := rank.blocked_in or rank.polling)]:
-            # A store, or a receive from any rank, does not say whom it waits for.
-            if len(self._ranks) <= MOST_RUN_OF_A_KIND and any(c.peer is None for c in stuck):
+        if stuck := [rank for rank in ranks if not rank.ended]:
+            # A store, a sleep, or a receive from any rank does not say whom it waits for.
+            peers = [peer for rank in stuck for peer in [c.peer for c in rank.awaited] or [None]]
+            if len(self._ranks) <= MOST_RUN_OF_A_KIND and None in peers:
                 for number in range(len(self._ranks)):
                     self._call_up(number)
             return

@@ -4,6 +4,7 @@ Each function takes the calls in group order. It returns a result for each, none
 of an input, and the sizes that price it. Ranks that get the same value share one array.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -30,14 +31,18 @@ def reduced(arrays: list[Array], op: str) -> Array:
         return first.copy()
     target = uninitialised(first.nbytes)
     if first.nbytes < _STACK_BELOW:
-        stacked = np.array(arrays, order="C").reshape(-1).view(np.uint8)
-        stacked.setflags(write=False)
-        reducer(first.dtype.name, op)(stacked, target, np.arange(len(arrays))[None])
+        reduce, order = _stack_reducer(first.dtype, op, len(arrays))
+        reduce(np.frombuffer(b"".join([x.tobytes() for x in arrays]), np.uint8), target, order)
     else:
         reduce_apart(
             [np.require(x, None, ["C", "A"]) for x in arrays], target, first.dtype.name, op
         )
     return np.ndarray(first.shape, first.dtype, target)
+
+
+@functools.lru_cache(maxsize=256)
+def _stack_reducer(dtype: np.dtype[Any], op: str, count: int) -> tuple[Callable[..., None], Array]:
+    return reducer(dtype.name, op), np.arange(count)[None]
 
 
 def _by_schedule(calls: list[Call], buffers: list[list[Array]]) -> list[Array]:

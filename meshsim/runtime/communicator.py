@@ -165,10 +165,11 @@ class Communicator(Endpoint):
 
     def _reduction(self, name: str, x: Any, root: int | None, op: str, options: Options) -> Any:
         data = arrays_of(x, name)
-        _require_reduction(op, data[0].dtype)
-        _require_fit(data[0], options)
-        terms = Terms(name, None, op, root, data[0].dtype, data[0].shape, buffers=len(data))
-        return self._collective(terms, data, _in_place(x), **options)
+        first, op = data[0], op if isinstance(op, str) else repr(op)
+        terms = _reduction_terms(name, op, root, first.dtype, first.shape, len(data))
+        if options.get("out") is not x:
+            _require_fit(first, options)
+        return self._collective(terms, data, x if isinstance(x, LocalBuffers) else None, **options)
 
     def _gathering(self, name: str, x: Any, root: int | None, options: Options) -> Any:
         data = arrays_of(x, name)
@@ -199,7 +200,9 @@ class Communicator(Endpoint):
         room = in_place or (None if out is None else checked_out(out, pieces))
         if algorithm != "auto":
             self._group.placement.schedule(goal_of(terms, self._group), algorithm)
-        call = self._call(Terms(terms[0], text(label), *terms[2:-1], algorithm), data)
+        if label is not None or terms.algorithm != algorithm:
+            terms = Terms(terms[0], text(label), *terms[2:-1], algorithm)
+        call = self._call(terms, data)
         call.out = room
         return perform(call, meetings.arrive, _deliver, async_op)
 
@@ -223,6 +226,15 @@ def _in_place(x: object) -> LocalBuffers | None:
 @functools.cache
 def _has_reduction(op: str, dtype: np.dtype[Any]) -> None:
     check_reduction(op, dtype, ShardingError)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reduction_terms(
+    name: str, op: str, root: int | None, dtype: np.dtype[Any], shape: tuple[int, ...], buffers: int
+) -> Terms:
+    """Ranks that agree then have one object, which is quick to compare."""
+    _has_reduction(op, dtype)
+    return Terms(name, None, op, root, dtype, shape, buffers=buffers, algorithm="auto")
 
 
 def _require_reduction(op: object, dtype: np.dtype[Any]) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -9,6 +10,7 @@ from meshsim.errors import DeadlockError, MeshsimError, MismatchError, counted, 
 from meshsim.runtime.buffers import describe
 from meshsim.runtime.ranks import Call, Rank
 from meshsim.runtime.terms import Array, Terms
+from meshsim.runtime.threads import users_stacks
 from meshsim.support.sites import Site
 
 _MOST_ENTRIES = 10
@@ -67,8 +69,11 @@ def _alike(calls: Iterable[Call], differing_piece: int | None = None) -> list[st
 
 def disagreement(calls: Sequence[Call]) -> MismatchError | None:
     """Whether calls that have met are one collective."""
-    first = calls[0]
-    if all(call.terms == first.terms and call.terms.dtype is first.terms.dtype for call in calls):
+    first, terms = calls[0], calls[0].terms
+    for call in calls:
+        if call.terms is not terms and (call.terms != terms or call.terms.dtype is not terms.dtype):
+            break
+    else:
         return None
     for field, values in zip(
         Terms._fields, zip(*(c.terms for c in calls), strict=True), strict=True
@@ -121,7 +126,7 @@ def _action(call: Call) -> str:
     return f"{call.terms.operation}{tag}{number} of {call.group.title}"
 
 
-def _awaited(call: Call, absent: dict[tuple[int, int], tuple[int, ...]]) -> tuple[int, ...]:
+def awaited_ranks(call: Call, absent: dict[tuple[int, int], tuple[int, ...]]) -> tuple[int, ...]:
     """The ranks that a call waits for; none if any will do."""
     group = call.group
     if call.number not in group.meetings:
@@ -135,7 +140,7 @@ def _awaited(call: Call, absent: dict[tuple[int, int], tuple[int, ...]]) -> tupl
 def _waiting_entries(calls: Sequence[Call], awaited: dict[int, tuple[int, ...]]) -> list[str]:
     alike: dict[tuple[str, str, Site], list[int]] = defaultdict(list)
     for call in calls:
-        verb = "poll" if call.rank.polling else "wait"
+        verb = "poll" if call.rank.polling is call else "wait"
         alike[verb, _action(call), call.site].append(call.rank.number)
     entries = []
     for (verb, action, site), ranks in alike.items():
@@ -153,10 +158,28 @@ def _waiting_entries(calls: Sequence[Call], awaited: dict[int, tuple[int, ...]])
     return entries
 
 
+def _others(ranks: Sequence[Rank]) -> list[str]:
+    """Ranks that wait for something other than a call: an event, a queue, a thread or a sleep."""
+    outside = [r for r in ranks if r.ident and not (r.ended or r.blocked_in or r.polling)]
+    alike: dict[Site | None, list[int]] = defaultdict(list)
+    for rank, stack in zip(outside, users_stacks(outside), strict=True):
+        own = [line for line in stack if not line.filename.startswith(rank.libraries)]
+        own = [line for line in own if not _is_standard(line.filename)] or own
+        alike[Site(own[-1].filename, own[-1].lineno or 0) if own else None].append(rank.number)
+    return [
+        _entry(f"{name_ranks(who)} wait{'s' * (len(who) == 1)}, but not in a call", site)
+        for site, who in alike.items()
+    ]
+
+
+def _is_standard(path: str) -> bool:
+    return path.startswith(os.path.dirname(os.__file__)) and "site-packages" not in path
+
+
 def _cycle(awaited: dict[int, tuple[int, ...]]) -> list[int]:
     """Follow who waits for whom. It is empty if that leads to a rank that has ended."""
     path: dict[int, None] = {}
-    rank = next(iter(awaited))
+    rank = next(iter(awaited), -1)
     while rank not in path:
         if not awaited.get(rank):
             return []
@@ -184,12 +207,12 @@ def _first_disagreement(calls: Iterable[Call]) -> MismatchError | None:
 
 def stall(ranks: Sequence[Rank]) -> MeshsimError:
     """Why no rank can go on."""
-    calls = [call for rank in ranks if (call := rank.blocked_in or rank.polling) and not call.done]
+    calls = [call for rank in ranks for call in rank.awaited if not call.done]
     if mismatch := _first_disagreement(calls):
         return mismatch
     absent: dict[tuple[int, int], tuple[int, ...]] = {}
-    awaited = {call.rank.number: _awaited(call, absent) for call in calls}
-    lines = [_report("no rank can go on.", _waiting_entries(calls, awaited))]
+    awaited = {call.rank.number: awaited_ranks(call, absent) for call in calls}
+    lines = [_report("no rank can go on.", _waiting_entries(calls, awaited) + _others(ranks))]
     lines += _ended_entries(ranks)[-_MOST_ENTRIES:]
     if cycle := _cycle(awaited):
         lines.append(f"Each waits for the next: {_shortened(list(map(str, cycle)), ' -> ')}.")
@@ -201,6 +224,7 @@ def stall(ranks: Sequence[Rank]) -> MeshsimError:
 def left_over(ranks: Sequence[Rank]) -> MismatchError | None:
     """Requests that ranks returned without waiting for."""
     calls = [call for rank in ranks if not rank.killed_at for call in rank.unwaited]
+    calls = [call for call in calls if not call.timed_out]
     if not calls:
         return None
     alike: dict[tuple[str, Site], list[int]] = defaultdict(list)

@@ -1,7 +1,7 @@
 """A group: the ranks of a communicator, and their calls that have not yet been matched."""
 
 import math
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -14,6 +14,7 @@ from meshsim.layout.core import Layout, indices_of
 from meshsim.sharding import Mesh
 
 Call: TypeAlias = Any  # a group only keeps them, and `ranks` says what they are
+Address: TypeAlias = tuple[int | None, int | None, int | None]  # None is any
 
 
 class Group:
@@ -32,13 +33,15 @@ class Group:
         self.name = name or (axes[0] if axes and len(axes) == 1 else axes or ())
         # Groups that are taken from one world, or from one clone, are shared within that family.
         self.family: Group = family or self
-        self.is_clone = False
+        self.is_clone = self.is_broken = False
         self.offspring: dict[Hashable, Group] = {}
         self.gatherings: dict[str, dict[int, Call]] = {}  # of create_world: by name, then new rank
         self.collectives_called = [0] * self.size
         self.meetings: dict[int, dict[int, Call]] = {}  # by number, then by position
-        self.sends: dict[int, list[Call]] = defaultdict(list)  # both by the receiver's position
-        self.receives: dict[int, list[Call]] = defaultdict(list)
+        # Both by (receiver, sender, tag), oldest first. A receive has the number of its arrival.
+        self.sends: dict[Address, OrderedDict[Call, int]] = defaultdict(OrderedDict)
+        self.receives: dict[Address, OrderedDict[Call, int]] = defaultdict(OrderedDict)
+        self.receives_made = 0
 
     @cached_property
     def position_of(self) -> dict[int, int]:
@@ -59,7 +62,9 @@ class Group:
             self.family.offspring[key] = Group(self.mesh, members, None, axes, self.family)
         return self.family.offspring[key]
 
-    def subset(self, positions: Sequence[int], name: str, key: Hashable) -> "Group":
+    def subset(
+        self, positions: Sequence[int], name: str | tuple[str, ...], key: Hashable
+    ) -> "Group":
         """The group of some members. All who ask with one `key` get the same."""
         if key not in self.offspring:
             self.offspring[key] = Group(self.mesh, [self.members[i] for i in positions], name)

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, NamedTuple, TypeVar
 
 from meshsim.errors import DeadlockError, MismatchError, ShardingError, whole_number
-from meshsim.runtime import diagnosis
+from meshsim.runtime import blocking, diagnosis
 from meshsim.runtime.casts import Cast
 from meshsim.runtime.communicator import Communicator
 from meshsim.runtime.faults import Kill, Slow
@@ -71,7 +71,7 @@ def launch(
     if (limit := None if timeout is None else parse_time(timeout)) == 0:
         raise ShardingError("the timeout must be above zero. For no limit, leave it out.")
 
-    scheduler = Scheduler(seed, lambda: scheduler.fail(diagnosis.stall(ranks)))
+    scheduler = Scheduler(seed, lambda: diagnosis.stall(ranks))
     world = Group(mesh, range(mesh.size), axes=mesh.axis_names)
     ranks = [Rank(number, world, scheduler, (PACKAGE,)) for number in range(mesh.size)]
     _inject(faults, ranks)
@@ -91,7 +91,8 @@ def launch(
                 return None
             raise
 
-    scheduler.run(ranks[:1] if cast else ranks, live, limit)
+    with blocking.installed():
+        scheduler.run(ranks[:1] if cast else ranks, live, limit)
     if error := scheduler.failure or diagnosis.left_over(ranks):
         raise _annotated(error, scheduler, seed, ranks)
     logs = cast.logs() if cast else {r.number: Log([r.number], r.log or ()) for r in ranks}
@@ -144,13 +145,25 @@ def _annotated(
 ) -> BaseException:
     """Name the rank and the seed, and let a debugger land in a rank's own frames."""
     replay_it = [] if seed is None else [f"Replay this interleaving with seed={seed}."]
-    if scheduler.raised_by:
-        for note in [f"Raised on rank {scheduler.raised_by.number} of {len(ranks):,}.", *replay_it]:
+    raised_by = scheduler.raised_by
+    if not raised_by or isinstance(error, DeadlockError):
+        # A rank that communicates while it cleans up after an error leaves the others stranded.
+        handled = {rank: rank.was_handling for rank in ranks if rank.was_handling}
+        own = {r: h for r, h in handled.items() if not isinstance(h.error, DeadlockError)}
+        causes = [rank for rank, (_, goes_on) in (own or handled).items() if goes_on]
+        if causes and (own or not raised_by):
+            raised_by, effect, error = causes[0], error, handled[causes[0]].error
+            error.add_note(f"Its clean-up then met this: {effect}")
+        elif own:
+            rank, (handling, _) = next(iter(own.items()))
+            error.add_note(f"Rank {rank.number} was handling {handling!r}.")
+    if raised_by:
+        for note in [f"Raised on rank {raised_by.number} of {len(ranks):,}.", *replay_it]:
             error.add_note(note)
         return error
     if isinstance(error, MismatchError | DeadlockError):
         error.args = ("\n".join([str(error), *replay_it]),)
-    stopped = [turn.stopped_at for turn in (scheduler.running, *ranks) if turn and turn.stopped_at]
+    stopped = [turn.stopped_at for turn in (scheduler.last, *ranks) if turn and turn.stopped_at]
     return error.with_traceback(_users_frames(stopped[0] if stopped else None))
 
 

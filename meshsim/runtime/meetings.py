@@ -17,7 +17,8 @@ def arrive(call: Call) -> None:
     group = call.group
     call.number = number = group.collectives_called[call.position]
     group.collectives_called[call.position] += 1
-    meeting = group.meetings.setdefault(number, {})
+    if (meeting := group.meetings.get(number)) is None:
+        meeting = group.meetings[number] = {}
     meeting[call.position] = call
     if len(meeting) < group.size:
         return
@@ -34,9 +35,17 @@ def arrive(call: Call) -> None:
         each.complete(result, traffic)
 
 
+def leave(call: Call) -> None:
+    """The rest of its meeting then waits for it in vain."""
+    assert call.number is not None
+    meeting = call.group.meetings.get(call.number, {})
+    if meeting.pop(call.position, None) and not meeting:
+        del call.group.meetings[call.number]
+
+
 def _require_room(call: Call, result: Array | list[Array], calls: list[Call]) -> None:
     """A rank that gives `out` has said what it expects, and its peers may send something else."""
-    rooms = leaves(call.out)
+    rooms = [call.out] if isinstance(call.out, np.ndarray) else leaves(call.out)
     if not isinstance(result, list):
         if not fits(result, rooms[0]):
             raise diagnosis.misfit(calls[call.terms.root or 0], result, call, rooms[0])

@@ -1,7 +1,11 @@
-"""Matching messages. Of those that a receive could take, it takes the first that was sent."""
+"""Matching messages. Of those that a receive could take, it takes the first that was sent.
+
+A send that waits is filed under every address by which it can be asked for, so nothing is searched.
+"""
 
 from meshsim.runtime import diagnosis
 from meshsim.runtime.buffers import copy_of, fits, leaves
+from meshsim.runtime.groups import Address
 from meshsim.runtime.ranks import Call
 from meshsim.runtime.traffic import Traffic
 from meshsim.support.memory import raw_bytes
@@ -12,26 +16,40 @@ RAW_RECEIVE = "raw recv"
 
 
 def offer(send: Call) -> None:
-    assert send.peer is not None
-    receives = send.group.receives[send.peer]
-    if receive := next((each for each in receives if _takes(each, send)), None):
-        receives.remove(receive)
+    waiting, addresses = send.group.receives, _addresses(send)
+    if oldest := [next(iter(waiting[each].items())) for each in addresses if each in waiting]:
+        receive, _ = min(oldest, key=lambda pair: pair[1])
+        withdraw(receive)
         _transfer(send, receive)
     else:
-        send.group.sends[send.peer].append(send)
+        for address in addresses:
+            send.group.sends[address][send] = 0
 
 
 def ask(receive: Call) -> None:
-    sends = receive.group.sends[receive.position]
-    if send := next((each for each in sends if _takes(receive, each)), None):
-        sends.remove(send)
+    group, (address,) = receive.group, _addresses(receive)
+    if address in group.sends:
+        withdraw(send := next(iter(group.sends[address])))
         _transfer(send, receive)
     else:
-        receive.group.receives[receive.position].append(receive)
+        group.receives_made += 1
+        group.receives[address][receive] = group.receives_made
 
 
-def _takes(receive: Call, send: Call) -> bool:
-    return receive.peer in (None, send.position) and receive.tag in (None, send.tag)
+def withdraw(call: Call) -> None:
+    """Take a send or a receive that waits out of its queues."""
+    is_send = call.terms.operation == "send"
+    queues = call.group.sends if is_send else call.group.receives
+    for address in _addresses(call):
+        queues[address].pop(call, None)
+        if not queues[address]:
+            del queues[address]
+
+
+def _addresses(call: Call) -> list[Address]:
+    if call.terms.operation == "send":
+        return [(call.peer, src, tag) for src in (call.position, None) for tag in (call.tag, None)]
+    return [(call.position, call.peer, call.tag)]
 
 
 def _transfer(send: Call, receive: Call) -> None:

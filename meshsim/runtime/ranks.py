@@ -1,19 +1,21 @@
 """A rank of a running program: how it starts a call, waits for it, and keeps a log of both."""
 
-import threading
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
+from threading import get_ident
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from meshsim.errors import MeshsimError
+from meshsim.errors import MeshsimError, MismatchError
 from meshsim.runtime.groups import Group
-from meshsim.runtime.scheduler import Scheduler, Stopped, Turn
+from meshsim.runtime.scheduler import Scheduler
 from meshsim.runtime.terms import Out, Terms
 from meshsim.runtime.traffic import Traffic
+from meshsim.runtime.turns import OWN, Turn
 from meshsim.support.sites import Site, call_site
 from meshsim.workloads.actions import COMPUTE_STREAM, SECONDS, Compute, Delay, Hold
 
@@ -45,12 +47,16 @@ class Call:
     done: bool = False
     result: Any = None
     traffic: Traffic | None = None
+    timed_out: bool = False  # so it need not be waited for again
 
     def complete(self, result: Any, traffic: Traffic | None = None) -> None:
         self.done, self.result, self.traffic, self.data = True, result, traffic, None
-        if self.rank.blocked_in is self:
-            self.rank.blocked_in = None
-            self.rank.scheduler.wake(self.rank)
+        rank = self.rank
+        if rank.blocked_in is self:
+            rank.scheduler.wake(rank)
+        for turn in rank.others:
+            if turn.blocked_in is self:
+                rank.scheduler.wake(turn)
 
 
 class Work(NamedTuple):
@@ -77,8 +83,6 @@ class Rank(Turn):
         super().__init__(number)
         self.world, self.scheduler, self.libraries = world, scheduler, libraries
         self.communicators: dict[Group, Any] = {}  # so that it gets the same one again
-        self.blocked_in: Call | None = None
-        self.polling: Call | None = None
         self.unwaited: dict[Call, None] = {}
         self.log: list[Entry] | None = None
         self.streams: Callable[[Verb, Call | Work], None] | None = None  # writes the log, if given
@@ -92,18 +96,25 @@ class Rank(Turn):
     def rng(self) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(0, spawn_key=(self.number,)))
 
-    def require_turn(self) -> None:
-        if threading.current_thread() is not self.thread:
+    def require_turn(self) -> Turn:
+        """That of the calling thread, which must be this rank's."""
+        scheduler = self.scheduler
+        if scheduler.running is self and self.ident == get_ident() and not scheduler.stopping:
+            return self
+        if not (turn := OWN.turn) or turn.owner is not self:
             raise MeshsimError(
-                f"this belongs to rank {self.number} of a program, and only that rank can use it: "
-                "not another rank, not another thread, and not after the run has ended."
+                f"this belongs to rank {self.number} of a program, and only that rank and the "
+                "threads that it starts can use it: not another rank, and not after the run "
+                "has ended."
             )
-        if self.scheduler.stopping:
-            raise Stopped
+        scheduler.come_back(turn)
+        if scheduler.stopping:
+            turn.stop()
+        return turn
 
     def begin_call(self) -> Site:
         """The moment at which faults strike, and at which a seeded run may switch ranks."""
-        self.require_turn()
+        turn = self.require_turn()
         site = call_site(self.libraries)
         self.calls_made += 1
         if self.calls_made >= self.kill_at:
@@ -112,37 +123,66 @@ class Rank(Turn):
         if self.call_delay:
             self.note("compute", Work(SECONDS, self.call_delay))
         if self.scheduler.shuffles:
-            self.scheduler.give_way(self)
+            self.scheduler.give_way(turn)
         return site
 
     def post(self, call: Call, match: Callable[[Call], None], block: bool) -> None:
         """Offer a call to the other ranks. A disagreement with them ends the whole run."""
-        self.scheduler.note_progress()
-        self.note("post", call)
+        scheduler = self.scheduler
+        turn, scheduler.idle_polls = scheduler.running or self, 0
+        if self.log is not None:
+            self.note("post", call)
         if block:  # before matching, so that the last rank to arrive is woken in order too
-            self.blocked_in = call
+            turn.blocked_in = call
         try:
             self.matcher(call, match) if self.matcher else match(call)
         except MeshsimError as error:
-            self.fail(error)
+            scheduler.fail(error)
+        if scheduler.stopping:
+            turn.stop()
         if block:
-            self.scheduler.sleep(self)
+            scheduler.sleep(turn)
 
     def block(self, call: Call) -> None:
         if not call.done:
-            self.blocked_in = call
-            self.scheduler.sleep(self)
+            turn = self.require_turn()
+            turn.blocked_in = call
+            self.scheduler.sleep(turn)
+
+    def block_for(
+        self, call: Call, seconds: float | None, is_over: Callable[[], bool] | None = None
+    ) -> str | None:
+        """Wait for a call, or until `is_over()`. If the time runs out, say who waits for whom."""
+        turn, is_done = self.require_turn(), is_over or (lambda: call.done)
+        if not is_done():
+            turn.blocked_in = call
+            self.scheduler.wait(turn, is_over, math.inf if seconds is None else seconds)
+        if is_done():
+            return None
+        if is_over and not turn.is_overdue:  # another rank got there first
+            return self.block_for(call, seconds, is_over)
+        turn.blocked_in, call.timed_out = call, True
+        stall, turn.blocked_in = self.scheduler.diagnose(), None
+        if isinstance(stall, MismatchError):
+            self.fail(stall)
+        return str(stall).partition("\n")[2]
 
     def poll(self, call: Call) -> None:
         """Let the other ranks run once."""
-        self.polling = call
-        self.scheduler.poll(self)
-        self.polling = None
+        turn = self.require_turn()
+        turn.polling = call
+        self.scheduler.poll(turn)
+        turn.polling = None
 
     def fail(self, error: MeshsimError) -> NoReturn:
         """End the run in a way that the rank's own code cannot catch."""
         self.scheduler.fail(error)
-        raise Stopped
+        (OWN.turn or self).stop()
+
+    @property
+    def awaited(self) -> list[Call]:
+        """The calls that its threads wait for, or poll."""
+        return [call for turn in (self, *self.others) if (call := turn.blocked_in or turn.polling)]
 
     def note(self, verb: Verb, subject: Call | Work) -> None:
         if self.streams:

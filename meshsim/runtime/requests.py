@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from meshsim.runtime import diagnosis
+from meshsim.runtime import diagnosis, meetings, messages
 from meshsim.runtime.buffers import copy_of, describe, leaves
 from meshsim.runtime.ranks import Call
 from meshsim.support.memory import raw_bytes
@@ -23,8 +23,9 @@ def perform(call: Call, match: Match, deliver: Delivery, asynchronous: bool) -> 
     """The result of a call, or a Request for it."""
     if asynchronous:
         return Request(call, match, deliver)
-    call.rank.post(call, match, block=True)
-    _note_wait(call)
+    call.rank.post(call, match, True)
+    if call.rank.log is not None or ACTIVE.get():
+        _note_wait(call)
     return _collect(call, deliver)
 
 
@@ -74,7 +75,6 @@ class Request:
         """Whether the call is complete. It lets other ranks run, and True counts as a wait."""
         call = self._call
         if not call.done:
-            call.rank.require_turn()
             call.rank.poll(call)
         if call.done:
             self.wait()
@@ -83,6 +83,17 @@ class Request:
     def _finish_early(self) -> Callable[[], None]:
         """Get the result now. The rank's clock waits when the returned function is called."""
         return partial(_note_wait, self._call) if self._finish() else lambda: None
+
+    def _block_for(self, seconds: float) -> str | None:
+        """If the call is not complete in time: who waits for whom."""
+        return self._call.rank.block_for(self._call, seconds)
+
+    def _withdraw(self) -> None:
+        """Take back a call that has timed out, so that no later call matches it."""
+        call = self._call
+        if not call.done:
+            meetings.leave(call) if call.number is not None else messages.withdraw(call)
+        call.rank.unwaited.pop(call, None)
 
     def _abandon(self) -> None:
         """Let the call complete, and drop its result."""

@@ -1,23 +1,25 @@
 """Ranks take turns. Each sleeps on a lock of its own, which the rank before it releases.
 
-So when no rank is ready and some have not returned, that is a deadlock, and it is known at once.
+When none is ready, the turn goes back to the thread that started the run. It ends the next sleep or
+timeout. If there is none and some ranks have not returned, that is a deadlock, known at once.
 """
 
-import contextlib
 import contextvars
-import ctypes
+import math
 import random
-import sys
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
-from types import TracebackType
-from typing import Any, Protocol
+from functools import partial
+from types import FrameType
+from typing import Any
 
 from meshsim.errors import DeadlockError, MeshsimError
-from meshsim.support.sites import PACKAGE
+from meshsim.runtime import threads
+from meshsim.runtime.traps import Trap
+from meshsim.runtime.turns import OWN, Stopped, Turn
+from meshsim.runtime.waits import GRACE_SECONDS, Waits
 
 __tracebackhide__ = True
 
@@ -25,201 +27,246 @@ __tracebackhide__ = True
 MAX_IDLE_POLLS = 200_000
 MAX_IDLE_SECONDS = 10.0
 
-_WAKE_EVERY = 0.05  # the main thread, for the time limit, and for Ctrl-C on Windows
-_CLEAN_UP_SECONDS = 2.0
-
-
-class Stopped(BaseException):
-    """Unwinds a rank that must end. `except Exception` does not catch it."""
-
-
-class PrivateState(Protocol):
-    """State of the whole process that each rank should have a copy of."""
-
-    def put_in(self) -> None: ...
-    def take_out(self) -> None: ...
-
-
-class Turn:
-    """A rank, as the scheduler sees it."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.gate = threading.Lock()
-        self.gate.acquire()
-        self.thread: threading.Thread | None = None
-        self.private: PrivateState | None = None
-        self.result: Any = None
-        self.ended = False
-        self.stopped_at: TracebackType | None = None
+_LOOK_EVERY = 0.01  # for a thread that is blocked, for the time limit, and for Ctrl-C on Windows
+_LOOKS_IN_A_SLICE = 5  # for which one thread of a rank may keep the others waiting
 
 
 class Scheduler:
     """With a seed, the next rank is drawn at random from those that are ready.
 
-    `when_idle` is called when no rank can go on, and may `admit` more.
+    `diagnose` says why no rank can go on. `when_idle` is called before that, and may `admit` more.
     """
 
-    def __init__(self, seed: int | None, explain_stall: Callable[[], None]) -> None:
+    def __init__(self, seed: int | None, diagnose: Callable[[], MeshsimError]) -> None:
         self.running: Turn | None = None
+        self.last: Turn | None = None  # to have had the turn
         self.stopping = False
         self.shuffles = seed is not None
         self.failure: BaseException | None = None
         self.raised_by: Turn | None = None
+        self.diagnose = diagnose
         self.when_idle: Callable[[], None] = lambda: None
-        self._turns: list[Turn] = []
+        self.idle_polls = 0  # whoever gets anywhere sets it to 0
+        self._turns: dict[Turn, None] = {}
         self._context = contextvars.copy_context()
         self._random = random.Random(seed) if self.shuffles else None
-        self._explain_stall = explain_stall
         self._ready: deque[Turn] = deque()
-        self._over = threading.Event()
-        self._unfinished = self._idle_polls = 0
+        self._waits, self._watch, self._pollers = Waits(), threads.Watch(), set[Turn]()
+        self._bell = Turn(-1)  # its gate wakes the thread that started the run
+        self._guard = threading.Lock()  # for what a thread may do without the turn
+        self._unfinished = self._stint = self._next_review = 0
         self._idle_since = 0.0
 
     def run(self, turns: Sequence[Turn], body: Callable[[Any], Any], timeout: float | None) -> None:
         """Call `body(turn)` on every turn's thread, until all have returned or `failure` is set."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = time.monotonic() + (timeout or math.inf)
         interrupt = True  # after Ctrl-C or the time limit, a rank is still in the user's code
         try:
             self._body = body
             for turn in turns:
                 self.admit(turn)
-            self._pass_on(self._choose())
-            while not self._over.wait(_WAKE_EVERY):
-                if deadline and time.monotonic() > deadline and (slow := self.running):
-                    self.fail(DeadlockError(_overrun(slow, timeout)))
-                    return
+            while not self.stopping:
+                with self._guard:
+                    pause = self._look_at(busy) if (busy := self.running) else self._end_a_wait()
+                if not self.stopping:
+                    self._bell.gate.acquire(timeout=max(pause, 0))
+                if time.monotonic() > deadline and not self.stopping:
+                    return self._overrun(timeout)
             interrupt = False
         finally:
-            self._stop(self._turns, interrupt)
+            with self._guard:
+                self.stopping, away = True, set(self._waits.away)
+            spins = interrupt and self.running is not None
+            threads.end_all(list(self._turns), self.last, away, spins)
 
     def admit(self, turn: Turn) -> None:
-        self._turns.append(turn)
-        self._start(turn, self._body)
+        self._turns[turn] = None
+        threads.start(turn, partial(self._context.copy().run, self._live, turn, self._body))
         self._unfinished += 1
         self._ready.append(turn)
 
-    def fail(self, error: BaseException, raised_by: Turn | None = None) -> None:
+    def adopt(self, turn: Turn, start: Callable[[Callable[[Any], None]], None]) -> None:
+        """Add a thread of a rank's own. `start(live)` must have it call `live(body)`."""
+        start(partial(self._live, turn))
+        self._turns[turn] = turn.owner.others[turn] = None
+        self._ready.append(turn)
+
+    def fail(self, error: BaseException | None, raised_by: Turn | None = None) -> None:
         """End the run. The first failure is the one that is reported."""
         if not self.stopping:
             self.failure, self.raised_by, self.stopping = error, raised_by, True
-            self._over.set()
+            self._bell.open_gate()
 
     def wake(self, turn: Turn) -> None:
+        turn.blocked_in = None
+        if self._waits.of:
+            self._waits.of.pop(turn, None)
         self._ready.append(turn)
 
-    def note_progress(self) -> None:
-        self._idle_polls = 0
-
     def sleep(self, turn: Turn) -> None:
-        """Let others run, until this rank has been woken and its turn comes."""
-        if not self.stopping and (chosen := self._choose()) is not turn and not self.stopping:
-            if turn.private:
-                turn.private.take_out()
+        """Let others run, until this thread has been woken and its turn comes."""
+        if not self.stopping and (chosen := self._choose()) is not turn:
+            if private := turn.owner.private:
+                private.take_out()
             self._pass_on(chosen)
             turn.gate.acquire()
-            if turn.private:
-                turn.private.put_in()
-        if self.stopping:
-            raise Stopped
+            if private and not turn.is_free:
+                private.put_in()
+        if self.stopping and (turn.owner is turn or turn.blocked_in or turn.polling):
+            turn.stop()
+
+    def wait(self, turn: Turn, is_over: Callable[[], bool] | None, seconds: float) -> None:
+        """Sleep until `is_over()`, or for `seconds`, or until woken."""
+        self._waits.add(turn, is_over, seconds)
+        self.sleep(turn)
 
     def give_way(self, turn: Turn) -> None:
         self._ready.append(turn)
         self.sleep(turn)
 
     def poll(self, turn: Turn) -> None:
-        """Give way, for a rank that has found that it cannot go on yet."""
-        self._idle_polls += 1
-        if self._idle_polls == 1:
-            self._idle_since = time.monotonic()
-        idle = time.monotonic() - self._idle_since if self._idle_polls > 2 * self._unfinished else 0
-        if self._idle_polls > MAX_IDLE_POLLS or idle > MAX_IDLE_SECONDS:
-            waiting = self._unfinished
-            self.when_idle()
-            self.note_progress() if self._unfinished > waiting else self._explain_stall()
+        """Give way, for a thread that has found that it cannot go on yet."""
+        idle = self._idle_seconds()
+        self.idle_polls += 1
+        self._pollers.add(turn.owner)
+        if self.idle_polls > 2 * self._unfinished:
+            is_stuck = self.idle_polls > MAX_IDLE_POLLS or idle > MAX_IDLE_SECONDS
+            is_stuck = is_stuck and not self._waits.holds_any_but(self._pollers)
+            if is_stuck and self._admits_more():
+                self.idle_polls = 0
+            elif due := self._waits.take_due(math.inf if is_stuck else idle):
+                self._ready.extend(due)
+            elif is_stuck:
+                self.fail(self.diagnose())
         self.give_way(turn)
 
+    def come_back(self, turn: Turn, frame: FrameType | None = None) -> None:
+        """Called by a thread that the turn was taken from, or that has had it for too long."""
+        with self._guard:
+            if was_away := turn in self._waits.away:
+                self._waits.away.remove(turn)
+                turn.is_free |= self.stopping
+                self._ready.extend([] if self.stopping else [turn])
+        if was_away:
+            self._bell.open_gate()
+            if not turn.is_free:
+                turn.gate.acquire()
+            if turn.owner.private and not turn.is_free:
+                turn.owner.private.put_in()
+            if self.stopping and turn.owner is turn:
+                turn.stop()
+        elif frame and not self.stopping and threads.can_be_left(turn, frame):
+            self._share(turn)
+
+    def _share(self, turn: Turn) -> None:
+        """A rank's main thread gives way only to its others, so that ranks keep their order."""
+        self._ready.extend(self._waits.take_ended())
+        if turn.owner is not turn:
+            return self.give_way(turn)
+        if own := [other for other in turn.others if other in self._ready]:
+            self._ready.remove(own[0])
+            self._ready.extendleft([turn, own[0]])
+            self.sleep(turn)
+
     def _choose(self) -> Turn | None:
+        if self._waits.of and (self._stint >= self._next_review or not self._ready):
+            self._ready.extend(self._waits.take_ended())
+            self._next_review = self._stint + len(self._ready)  # once in a round
+        self._stint += 1
         if not self._ready:
-            self.when_idle()
-        if not self._ready:
-            if self._unfinished:
-                self._explain_stall()
-            self._over.set()
             return None
         if self._random:
             self._ready.rotate(-self._random.randrange(len(self._ready)))
         return self._ready.popleft()
 
     def _pass_on(self, turn: Turn | None) -> None:
-        if turn:
-            self.running = turn
-            _open(turn.gate)
-
-    def _start(self, turn: Turn, body: Callable[[Any], Any]) -> None:
-        context, name = self._context.copy(), f"meshsim-rank-{turn.number}"
-        turn.thread = threading.Thread(
-            None, context.run, name, (self._live, turn, body), daemon=True
-        )
+        self.running, self.last = turn, turn or self.last
         try:
-            turn.thread.start()
-        except RuntimeError as error:
-            raise MeshsimError(
-                f"each rank is a thread, and this system refused to start number {turn.number:,}. "
-                "Use fewer ranks, or the whole-mesh collectives, which need no threads."
-            ) from error
+            (turn or self._bell).gate.release()
+        except RuntimeError:  # when a run is stopped, two threads may open one gate
+            return
+
+    def _idle_seconds(self) -> float:
+        if not self.idle_polls:
+            self.idle_polls, self._idle_since = 1, time.monotonic()
+            self._pollers.clear()
+        return time.monotonic() - self._idle_since
+
+    def _admits_more(self) -> bool:
+        before = self._unfinished
+        self.when_idle()
+        return self._unfinished > before
+
+    def _end_a_wait(self) -> float:
+        """Nobody has the turn. The result is how long to leave it before looking again."""
+        if not (chosen := self._choose()):
+            quiet = self._idle_seconds()
+            due, pause = self._waits.look_ahead(self._turns, quiet)
+            gives_up = pause == math.inf or any(turn.blocked_in for turn in due)
+            if (gives_up or quiet > GRACE_SECONDS / 2) and self._admits_more():
+                self.idle_polls, due = 0, []
+            elif pause == math.inf:
+                hangs = any(turn.blocked_in and not turn.is_daemon for turn in self._turns)
+                self.fail(self.diagnose() if self._unfinished or hangs else None)
+            self._ready.extend(self._waits.expire(due))
+            if not (chosen := self._choose()):
+                return pause
+        self._pass_on(chosen)
+        return _LOOK_EVERY
+
+    def _look_at(self, turn: Turn) -> float:
+        """Take the turn from a thread that is blocked in C, or have a busy one share it."""
+        self._watch.look(self._stint)
+        if self._watch.looks and turn.trap and (frame := threads.frame_of(turn)):
+            if self._watch.is_blocked(turn, frame) and threads.can_be_left(turn, frame):
+                turn.trap.set(frame)
+                if self._watch.is_at(threads.frame_of(turn)):  # so it cannot miss the trap
+                    self._waits.away.add(turn)
+                    if turn.owner.private:
+                        turn.owner.private.take_out()
+                    self._pass_on(self._choose())
+            elif not self._watch.looks % _LOOKS_IN_A_SLICE and self._keeps_others_waiting(turn):
+                turn.trap.set(frame)
+        return _LOOK_EVERY
+
+    def _keeps_others_waiting(self, turn: Turn) -> bool:
+        now, ready = time.monotonic(), set(self._ready.copy())
+        return turn.owner is not turn or any(
+            other in ready or ((wait := self._waits.of.get(other)) and wait.has_ended(now))
+            for other in list(turn.others)
+        )
+
+    def _overrun(self, timeout: float | None) -> None:
+        waiting = (turn for turn in list(self._turns) if not (turn.ended or turn.blocked_in))
+        if slow := self.running or next(waiting, self.last):
+            verb = "running" if self.running else "waiting"
+            self.fail(DeadlockError(threads.overrun(slow, timeout, verb)))
 
     def _live(self, turn: Turn, body: Callable[[Any], Any]) -> None:
+        OWN.turn, turn.ident = turn, threading.get_ident()
+        turn.trap = Trap(partial(self.come_back, turn))
         try:
             turn.gate.acquire()
-            if not self.stopping:
+            if not self.stopping or turn.owner is not turn:
                 turn.result = body(turn)
                 self._retire(turn)
         except Stopped as stop:
             turn.stopped_at = stop.__traceback__
         except BaseException as error:
             self.fail(error, turn)
+        finally:
+            with self._guard:
+                OWN.turn = turn.trap = None
 
     def _retire(self, turn: Turn) -> None:
-        turn.ended = True
-        self._unfinished -= 1
-        self.note_progress()
-        if not self.stopping:
-            self._pass_on(self._choose())
-
-    def _stop(self, turns: Sequence[Turn], interrupt: bool) -> None:
-        """Unwind what is left, still one rank at a time, and first the one that has the turn."""
-        self.stopping = True
-        for turn in sorted(turns, key=lambda turn: turn is not self.running):
-            if turn.thread and turn.thread.ident:
-                _open(turn.gate)
-                spins = turn is self.running and interrupt
-                _end(turn.thread, _WAKE_EVERY if spins else _CLEAN_UP_SECONDS)
-
-
-def _open(gate: threading.Lock) -> None:
-    with contextlib.suppress(RuntimeError):  # when a run is stopped, two threads may open one
-        gate.release()
-
-
-def _end(thread: threading.Thread, patience: float) -> None:
-    """Wait for a thread, and then interrupt it. One that stays blocked in C is left behind."""
-    thread.join(patience)
-    give_up = time.monotonic() + _CLEAN_UP_SECONDS
-    while thread.is_alive() and time.monotonic() < give_up:
-        ident = ctypes.c_ulong(thread.ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Stopped))
-        thread.join(_WAKE_EVERY)
-
-
-def _overrun(turn: Turn, timeout: float | None) -> str:
-    frame = sys._current_frames().get(turn.thread.ident or 0) if turn.thread else None
-    stack = [
-        line
-        for line in (traceback.extract_stack(frame) if frame else ())
-        if not line.filename.startswith((PACKAGE, threading.__file__))
-    ]
-    return (
-        f"the run passed its time limit of {timeout:g} s. Rank {turn.number} was running, here:\n"
-        + "".join(traceback.format_list(stack)).rstrip()
-    )
+        turn.ended, self.idle_polls = True, 0
+        if self.stopping:
+            return
+        if turn.owner is turn:
+            self._unfinished -= 1
+        else:
+            del self._turns[turn], turn.owner.others[turn]
+        if not self._unfinished:  # as at the end of a process, nobody waits for a daemon
+            for daemon in [each for each in self._ready.copy() if each.is_daemon]:
+                self._ready.remove(daemon)
+        self._pass_on(self._choose())

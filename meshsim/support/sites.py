@@ -28,9 +28,9 @@ class Site(NamedTuple):
         return f"{self}: {text[:120]}" if text else str(self)
 
 
-def modules_being_imported() -> Iterator[str]:
-    """Those whose import this thread is in the middle of, the innermost first."""
-    frame: FrameType | None = sys._getframe()
+def modules_being_imported(innermost: FrameType | None = None) -> Iterator[str]:
+    """Those that a thread, by default this one, is half-way through, the innermost first."""
+    frame: FrameType | None = innermost or sys._getframe()
     while frame and frame.f_back:
         if frame.f_code.co_name == "<module>" and "importlib" in frame.f_back.f_code.co_filename:
             yield str(frame.f_globals["__name__"])
@@ -42,4 +42,6 @@ def call_site(libraries: tuple[str, ...]) -> Site:
     frame: FrameType = sys._getframe(2)
     while frame.f_code.co_filename.startswith(libraries) and frame.f_back:
         frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno)
+    return tuple.__new__(
+        Site, (frame.f_code.co_filename, frame.f_lineno)
+    )  # half the time of Site()

@@ -122,7 +122,7 @@ def uneven_rows(rank, size):
         (ms.MismatchError, uses_a_destroyed_group, "destroyed"),
         (ms.MismatchError, uneven_rows, r"\(1 element\) to rank 0, which expects.*\(2 elements"),
         (ShardingError, lambda r, n: dist.all_to_all_single(*torch.ones(2, 5)), "5 % 2 = 1"),
-        (ShardingError, lambda r, n: dist.all_reduce(torch.ones(1).to_sparse()), "to_dense"),
+        (ShardingError, lambda r, n: dist.broadcast(torch.ones(1).to_sparse(), 0), "to_dense"),
         (ShardingError, lambda r, n: dist.all_reduce(torch.ones(1, device="meta")), "no data"),
         (ShardingError, lambda r, n: dist.init_process_group(world_size=8), "here it is 2"),
         (ms.MeshsimError, lambda r, n: torch.ones(1).cuda(), "asks for CUDA"),

@@ -5,8 +5,8 @@ import importlib.util
 import os
 import threading
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch  # noqa: F401 (the examples use it)
@@ -19,10 +19,16 @@ from meshsim.interop.torch.internals import distributed as internals
 from meshsim.interop.torch.internals import versions
 from meshsim.interop.torch.modules import OwnModules
 from meshsim.interop.torch.notes import Notes
-from meshsim.interop.torch.process_state import Slot, fresh_state, restored, torchrun_variables
+from meshsim.interop.torch.process_state import (
+    ProcessState,
+    Slot,
+    fresh_state,
+    restored,
+    torchrun_variables,
+)
 from meshsim.interop.torch.processes import PROCESS, Process
 from meshsim.interop.torch.steps import Enough, Steps
-from meshsim.interop.torch.store import Store
+from meshsim.interop.torch.store import CONNECTIONS, Connections
 from meshsim.runtime.communicator import Communicator
 from meshsim.runtime.launch import launch, mesh_of, require_plain_function
 from meshsim.sharding import Mesh
@@ -40,6 +46,7 @@ _LIBRARIES = (
     *("accelerate", "torchmetrics", "transformers"),
 )
 
+_REGISTRY = Slot(lambda: None, lambda _: internals.register_groups(), None)
 _one_at_a_time = threading.Lock()
 
 
@@ -79,16 +86,19 @@ def spmd_with_torch(
     specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
     folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
     libraries = [os.path.join(folder, "") for folder in folders]
-    stores: dict[int, Store] = defaultdict(Store)  # by port
+    tables: dict[int, Any] = {}
     modules, variables = OwnModules(private, shared), torchrun_variables(mesh)
     found.guesses = session.guesses if session else None
 
     def live(comm: Communicator) -> Result | None:
-        rank, process = comm._rank, Process(comm, stores, modules, Steps(steps), bool(session))
+        rank, process = comm._rank, Process(comm, modules, Steps(steps), bool(session))
         rank.libraries += (*libraries, contextlib.__file__)
         rank.private = states[rank.number]
         rank.private.put_in()
         PROCESS.set(process)
+        CONNECTIONS.set(Connections(tables))
+        rank.must_finish = modules.is_in_shared_import
+        rank.thread_setups.append(partial(_sharing_groups, states[rank.number]))
         gpus = int(variables[rank.number]["LOCAL_WORLD_SIZE"])
         try:
             with session.on(rank, gpus) if session else contextlib.nullcontext():
@@ -116,6 +126,18 @@ def spmd_with_torch(
     if not notes and (doubts := found.doubts()):
         warnings.warn("\n".join(doubts), stacklevel=3)
     return found.outcome.results
+
+
+@contextlib.contextmanager
+def _sharing_groups(state: ProcessState) -> Iterator[None]:
+    """For a thread that a rank starts. From then on, its threads learn of each other's groups."""
+    if not any(slot is _REGISTRY for slot in state.slots):
+        state.slots.append(_REGISTRY)
+    internals.register_groups()
+    try:
+        yield
+    finally:
+        internals.forget_groups()
 
 
 def _to_the_end(

@@ -11,7 +11,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from meshsim.errors import MeshsimError, ShardingError
@@ -90,6 +90,11 @@ class OwnModules:
                     "only one of them runs that code. Move it into a function, or give each rank "
                     f"a copy with --private {name.partition('.')[0]}."
                 )
+
+    def is_in_shared_import(self, frame: FrameType) -> bool:
+        """Whether another rank, if it ran now, could find half a module."""
+        names = modules_being_imported(frame)
+        return any(not self._is_own(name, sys.modules.get(name)) for name in names)
 
     def _is_own(self, name: str, module: object) -> bool:
         if not isinstance(module, ModuleType):

@@ -1,17 +1,20 @@
 """The backend: torch.distributed's calls, as calls on a communicator."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 from torch import Tensor
 
 from meshsim.errors import ShardingError
 from meshsim.interop.torch.cuda.gpus import GPU, Gpu, storage_behind, tagged
 from meshsim.interop.torch.internals import distributed as internals
 from meshsim.interop.torch.modules import OwnModules
+from meshsim.interop.torch.overloads import listed, nested, overloaded
+from meshsim.interop.torch.tensors import add_entries
+from meshsim.interop.torch.timeouts import seconds_of
 from meshsim.interop.torch.work import Work
 from meshsim.runtime.blanks import is_blank
 from meshsim.runtime.communicator import Communicator
@@ -42,8 +45,6 @@ def reduction_of(op: Any) -> str:
 
 def _scaled(arrays: list[Array], options: Any) -> tuple[list[Array], str]:
     """What to reduce, and how."""
-    if options is None:
-        return arrays, "sum"
     if (factor := internals.premultiplier(options.reduceOp)) != 1:
         arrays = [x if is_blank(x) else (x * factor).astype(x.dtype) for x in arrays]
     return arrays, reduction_of(options.reduceOp)
@@ -60,6 +61,11 @@ def _only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
+def _call(method: str, *args: Any, **options: Any) -> Callable[..., Any]:
+    """A call that still lacks its communicator, which depends on where its tensors are."""
+    return lambda comm, **more: getattr(comm, method)(*args, **options, **more)
+
+
 class Backend:
     """Method names and arguments are torch's. ProcessGroup adds the base class that it needs."""
 
@@ -68,6 +74,15 @@ class Backend:
     ) -> None:
         self.comm, self._unclaimed, self._modules = comm, unclaimed, modules
         self.backend, self.takes_host_tensors = BACKEND, True
+        self.seconds: float | None = None  # the timeout, if the program chose one
+        self.splits, self.calls_made = Counter[tuple[int, ...]](), 0
+
+    def twin(self, purpose: str) -> Communicator:
+        """A communicator of the same ranks, whose calls never match this one's."""
+        self.comm._require_alive()
+        group = self.comm._group
+        twin = group.subset(range(group.size), group.name, purpose)
+        return Communicator._of(self.comm._rank, twin)
 
     def _prepare(self, gpu: Gpu, work: Work, copies: bool) -> None:
         """`copies` says that the results are one other rank's values, as they are."""
@@ -85,89 +100,118 @@ class Backend:
         self, work: Work, opts: Any, calls: Iterable[Callable[..., Any]], copies: bool = False
     ) -> Work:
         """A call that torch will wait for at once blocks here, and so needs no snapshot."""
+        comm, self.calls_made = self.comm, self.calls_made + 1
         if gpu := GPU.get(None):
             self._prepare(gpu, work, copies)
+            # In "cpu:gloo,cuda:nccl", each backend has an order of calls of its own.
+            if work.has_host_tensors and "," in self.backend and not gpu.shapes_only:
+                comm = self.twin("host")
         if self.comm.world_size > 1:
             self._modules.require_no_shared_import()
-        if opts is not None and not opts.asyncOp:
-            for call in calls:
-                call()
+        work.seconds = (opts and seconds_of(opts.timeout)) or self.seconds
+        is_awaited = opts is not None and not opts.asyncOp
+        for call in calls:
+            if is_awaited and not (work.seconds or work.on_results):
+                call(comm)
+            else:
+                work.requests.append(call(comm, async_op=True))
+        if is_awaited:
             work.wait()
             return work
-        work.requests = [call(async_op=True) for call in calls]
         # torch drops some of its own requests, and that is not the user's fault.
         if internals.called_by_torch():
             self._unclaimed[work] = None
             work.on_finish = lambda: self._unclaimed.pop(work, None)
+            if internals.called_for_delayed_gradients():
+                work.get_future()
         return work
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self.allreduce_coalesced([_only(tensors)], opts)
+    @overloaded("AllreduceOptions", 1, "op")
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
+        if (x := _only(listed(tensors))).is_sparse and not GPU.get(None):
+            return self._sum_sparse(x, opts)
+        return self.allreduce_coalesced([x], opts)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+    def _sum_sparse(self, x: Tensor, opts: Any) -> Work:
+        """As gloo does it: every rank gathers all the entries, and adds them up."""
+        if reduction_of(opts.reduceOp) != "sum":
+            raise ShardingError("sparse tensors can only be summed. Use to_dense().")
+        work, own = Work([x]), x.coalesce()
+        work.on_results = partial(add_entries, x)
+        parts = (work.array(part.clone()) for part in (own.indices(), own.values()))
+        return self._run(work, opts, [_call("all_gather", part) for part in parts])
+
+    @overloaded("AllreduceCoalescedOptions", 1)
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
         work = Work(tensors)
         arrays = [work.array(tensor) for tensor in tensors]
-        calls = [partial(self.comm.all_reduce, *_terms(x, opts), out=x) for x in arrays]
+        calls = [_call("all_reduce", *_terms(x, opts), out=x) for x in arrays]
         return self._run(work, opts, calls)
 
+    @overloaded("ReduceOptions", 1, "root", "op")
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        work = Work(tensors)
+        work = Work(tensors := listed(tensors))
         x, op = _terms(out := work.array(_only(tensors)), opts)
-        return self._run(work, opts, [partial(self.comm.reduce, x, opts.rootRank, op, out=out)])
+        return self._run(work, opts, [_call("reduce", x, opts.rootRank, op, out=out)])
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        work = Work(tensors)
-        x, root = work.array(_only(tensors)), opts.rootRank if opts else 0
-        return self._run(work, opts, [partial(self.comm.broadcast, x, root, out=x)], True)
+    @overloaded("BroadcastOptions", 1, "root")
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+        work = Work(tensors := listed(tensors))
+        x, root = work.array(_only(tensors)), opts.rootRank
+        return self._run(work, opts, [_call("broadcast", x, root, out=x)], True)
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    @overloaded("AllgatherOptions", 2)
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        outputs, inputs = nested(outputs), listed(inputs)
         work = Work([tensor for each in outputs for tensor in each])
         calls = [
-            partial(self.comm.all_gather, work.flat(x), out=list(map(work.room, room)))
+            _call("all_gather", work.flat(x), out=list(map(work.room, room)))
             for x, room in zip(inputs, outputs, strict=True)
         ]
         return self._run(work, opts, calls)
 
-    def allgather_coalesced(
-        self, by_rank: Sequence[Tensors], inputs: Tensors, opts: Any = None
-    ) -> Work:
+    @overloaded("AllgatherOptions", 2)
+    def allgather_coalesced(self, by_rank: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         return self.allgather(list(zip(*by_rank, strict=True)), inputs, opts)
 
-    def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
+    @overloaded("AllgatherOptions", 2)
+    def all_gather_single(self, output: Tensor, x: Tensor, opts: Any) -> Work:
         return self.all_gather_single_coalesced([output], [x], opts)
 
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    @overloaded("AllgatherOptions", 2)
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         work = Work(outputs)
         calls = [
-            partial(self.comm.all_gather, work.flat(x), out=self._cut(work.room(out), "output"))
+            _call("all_gather", work.flat(x), out=self._cut(work.room(out), "output"))
             for x, out in zip(inputs, outputs, strict=True)
         ]
         return self._run(work, opts, calls)
 
+    @overloaded("GatherOptions", 2, "root")
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        outputs, inputs = nested(outputs), listed(inputs)
         work = Work(outputs[0] if outputs else [])
         x, out = work.flat(_only(inputs)), list(map(work.room, work.outputs)) or None
-        return self._run(work, opts, [partial(self.comm.gather, x, opts.rootRank, out=out)])
+        return self._run(work, opts, [_call("gather", x, opts.rootRank, out=out)])
 
+    @overloaded("ScatterOptions", 2, "root")
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        outputs, inputs = listed(outputs), nested(inputs)
         work = Work(outputs)
         pieces, out = [work.flat(x) for each in inputs for x in each], work.room(_only(outputs))
-        return self._run(
-            work, opts, [partial(self.comm.scatter, pieces, opts.rootRank, out=out)], True
-        )
+        return self._run(work, opts, [_call("scatter", pieces, opts.rootRank, out=out)], True)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        work = Work(outputs)
+    @overloaded("ReduceScatterOptions", 2, "op")
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        work, inputs = Work(listed(outputs)), nested(inputs)
         return self._reduce_scatter(work, [list(map(work.flat, each)) for each in inputs], opts)
 
-    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
+    @overloaded("ReduceScatterOptions", 2)
+    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any) -> Work:
         return self.reduce_scatter_single_coalesced([output], [x], opts)
 
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    @overloaded("ReduceScatterOptions", 2)
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         work = Work(outputs)
         return self._reduce_scatter(work, [self._cut(work.flat(x), "input") for x in inputs], opts)
 
@@ -175,45 +219,50 @@ class Backend:
         calls = []
         for pieces, out in zip(inputs, work.outputs, strict=True):
             scaled, op = _scaled(pieces, opts)
-            calls.append(partial(self.comm.reduce_scatter, scaled, op, out=work.room(out)))
+            calls.append(_call("reduce_scatter", scaled, op, out=work.room(out)))
         return self._run(work, opts, calls)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    @overloaded("AllToAllOptions", 2)
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         work = Work(outputs)
         pieces, out = list(map(work.flat, inputs)), list(map(work.room, outputs))
-        return self._run(work, opts, [partial(self.comm.all_to_all, pieces, out=out)])
+        return self._run(work, opts, [_call("all_to_all", pieces, out=out)])
 
+    @overloaded("AllToAllOptions", 4)
     def all_to_all_single(
         self,
         output: Tensor,
         x: Tensor,
         output_splits: Sequence[int],
         input_splits: Sequence[int],
-        opts: Any = None,
+        opts: Any,
     ) -> Work:
         work = Work([output])
         pieces = self._cut_by_rows(work.flat(x), x.shape, input_splits, "input")
         out = self._cut_by_rows(work.room(output), output.shape, output_splits, "output")
-        return self._run(work, opts, [partial(self.comm.all_to_all, pieces, out=out)])
+        return self._run(work, opts, [_call("all_to_all", pieces, out=out)])
 
-    def barrier(self, opts: Any = None) -> Work:
-        return self._run(Work([]), opts, [self.comm.barrier])
+    @overloaded("BarrierOptions", 0)
+    def barrier(self, opts: Any) -> Work:
+        return self._run(Work([]), opts, [_call("barrier")])
 
-    def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
         work = Work(tensors)
         x = work.flat(_only(tensors))
-        return self._run(work, None, [lambda async_op: self.comm.isend(x, dst, tag)], True)
+        return self._run(work, None, [lambda comm, async_op: comm.isend(x, dstRank, tag)], True)
 
-    def recv(self, tensors: Tensors, src: int | None, tag: int) -> Work:
+    def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> Work:
         work = Work(tensors)
         out = work.room(_only(tensors))
-        return self._run(work, None, [partial(self.comm.recv_from, src, tag, out=out)], True)
+        return self._run(work, None, [_call("recv_from", srcRank, tag, out=out)], True)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
 
-    def shutdown(self) -> None:
-        self.comm.destroy()
+    # Older names, which torch keeps.
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def _cut(self, flat: Array, what: str) -> list[Array]:
         return self._cut_by_rows(flat, flat.shape, (), what)
@@ -235,27 +284,3 @@ class Backend:
                 f"not {list(splits)}."
             )
         return np.split(flat, np.cumsum(splits[:-1], dtype=int) * (flat.size // max(rows, 1)))
-
-
-class ProcessGroup(Backend, internals.WholeGroup, dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(
-        self, comm: Communicator, unclaimed: dict[Work, None], modules: OwnModules, name: str
-    ) -> None:
-        dist.ProcessGroup.__init__(self, comm.rank, comm.world_size)  # type: ignore[call-arg]
-        Backend.__init__(self, comm, unclaimed, modules)
-        self._name, self._description = name, "undefined"
-
-    def getBackendName(self) -> str:
-        return self.backend
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description

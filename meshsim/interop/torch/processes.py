@@ -6,8 +6,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -18,32 +18,34 @@ from torch.optim.optimizer import (
 )
 
 from meshsim.errors import MeshsimError, ShardingError
+from meshsim.interop.torch import store
+from meshsim.interop.torch.groups import NameOnCpu, ProcessGroup
 from meshsim.interop.torch.internals import distributed as internals
 from meshsim.interop.torch.modules import OwnModules
 from meshsim.interop.torch.patching import replaced
-from meshsim.interop.torch.process_group import BACKEND, ProcessGroup
+from meshsim.interop.torch.process_group import BACKEND
 from meshsim.interop.torch.steps import Steps
-from meshsim.interop.torch.store import Store
 from meshsim.interop.torch.tensors import no_cuda
+from meshsim.interop.torch.timeouts import chosen_seconds
 from meshsim.interop.torch.work import Work
 from meshsim.runtime.communicator import Communicator
 from meshsim.support.sites import Site, call_site
 
 __tracebackhide__ = True
 
-_initialise, _TCPStore = dist.init_process_group, vars(dist)["TCPStore"]
+_initialise, _get_backend = dist.init_process_group, dist.get_backend
+_monitored_barrier: Callable[..., None] = dist.monitored_barrier
 
 
 class Process:
     def __init__(
         self,
         comm: Communicator,
-        stores: dict[int, Store],
         modules: OwnModules,
         steps: Steps,
         has_gpu: bool,
     ) -> None:
-        self.comm, self.stores, self.modules, self.steps = comm, stores, modules, steps
+        self.comm, self.modules, self.steps = comm, modules, steps
         self.has_gpu, self.identity = has_gpu, internals.new_identity()
         self.unclaimed: dict[Work, None] = {}
         self.initialised_for_it = False
@@ -52,7 +54,7 @@ class Process:
         self._groups_made = Counter[tuple[str, tuple[int, ...]]]()
 
     def new_group(
-        self, name: str, ranks: Sequence[int], description: str, backend: str
+        self, name: str, ranks: Sequence[int], description: str, backend: str, timeout: timedelta
     ) -> ProcessGroup | None:
         """Every rank hears of every group, and gets None if it is no member."""
         group = self.comm._group
@@ -68,6 +70,7 @@ class Process:
             Communicator(self.comm._rank, group), self.unclaimed, self.modules, name
         )
         self.name_backend(made, backend if ranks else self.backend)
+        made.seconds = chosen_seconds(timeout)
         return made
 
     def name_backend(self, group: ProcessGroup, asked: str | None) -> None:
@@ -77,6 +80,8 @@ class Process:
                 "nccl",
                 "cuda:nccl",
             )
+        else:
+            group.backend = NameOnCpu(str(asked) if "gloo" in str(asked) else BACKEND)
 
     def finish(self) -> None:
         """See torch's own dropped requests through."""
@@ -107,6 +112,11 @@ def init_process_group(*args: Any, **kwargs: Any) -> None:
     if (process := PROCESS.get(None)) is None:
         return _initialise(*args, **kwargs)
     given = inspect.signature(_initialise).bind(*args, **kwargs).arguments
+    if given.get("backend") == "fake":  # it talks to nobody, so it may claim any rank and size
+        if process.initialised_for_it and dist.is_initialized():
+            process.initialised_for_it = False
+            dist.destroy_process_group()
+        return _initialise(*args, **kwargs)
     device = given.get("device_id")
     if getattr(device, "type", device) not in (None, "cpu") and not process.has_gpu:
         no_cuda()
@@ -118,12 +128,28 @@ def init_process_group(*args: Any, **kwargs: Any) -> None:
                 "Read it from the environment, or start as many ranks as the program expects."
             )
     process.backend = given.get("backend")
+    own = {name: given[name] for name in ("timeout", "store") if given.get(name) is not None}
     if process.initialised_for_it and dist.is_initialized():
         process.initialised_for_it = False
         world: Any = dist.group.WORLD
         process.name_backend(world, process.backend)
+        if "timeout" in own:
+            world.set_timeout(own["timeout"])
+            world.get_group_store().set_timeout(own["timeout"])
         return internals.report_backend(world)
-    return _initialise("gloo", **ours)
+    return _initialise("gloo", **ours, **own)
+
+
+def get_backend(group: Any = None) -> str:
+    """torch would make a plain string of the name."""
+    name, group = _get_backend(group), group or dist.group.WORLD
+    return group.backend if isinstance(group, ProcessGroup) else name
+
+
+def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+    if not isinstance(group := group or dist.group.WORLD, ProcessGroup):
+        return _monitored_barrier(group, timeout, wait_all_ranks)
+    return group.monitored_barrier(timeout, wait_all_ranks)
 
 
 def _finding_no_gpu(answer: object) -> Callable[..., object]:
@@ -155,25 +181,18 @@ def _stepping(moment: Callable[[Steps, Any], None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def installed(has_gpu: bool) -> Iterator[None]:
-    class TCPStore(Store):  # a class, since annotations and isinstance name it
-        def __new__(cls, host_name: str, port: int, *args: Any, **kwargs: Any) -> Any:
-            if PROCESS.get(None) is None:
-                return _TCPStore(host_name, port, *args, **kwargs)
-            return _process().stores[port]
-
-    def barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        dist.barrier(group)
-
     with contextlib.ExitStack() as undo:
         for owner, name, value in (
-            (dist, "init_process_group", init_process_group),
-            (dist.distributed_c10d, "init_process_group", init_process_group),
+            *(
+                (module, function.__name__, function)
+                for module in (dist, dist.distributed_c10d)
+                for function in (init_process_group, get_backend, monitored_barrier)
+            ),
             (dist.device_mesh, "init_process_group", init_process_group),
-            (dist, "monitored_barrier", barrier),
             *([] if has_gpu else _without_a_gpu()),
         ):
             undo.enter_context(replaced(owner, name, value))
-        undo.enter_context(mock.patch.object(dist, "TCPStore", TCPStore))
+        undo.enter_context(store.installed())
         undo.enter_context(register_optimizer_step_pre_hook(_stepping(Steps.before)))
         undo.enter_context(register_optimizer_step_post_hook(_stepping(Steps.after)))
         # A rank that stopped for a collective inside the compiler would keep the compiler's lock.
@@ -181,7 +200,7 @@ def installed(has_gpu: bool) -> Iterator[None]:
         with internals.redirected(
             BACKEND,
             lambda *group: _process().new_group(*group),
-            Store(),
+            lambda: store.CONNECTIONS.get().to_default(),
             lambda: _process().identity,
             no_cuda,
         ):

@@ -52,7 +52,7 @@ def array_of(tensor: torch.Tensor) -> Array:
         no_cuda()
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         raise ShardingError(
-            "sparse tensors, and lazily conjugated or negated ones, cannot be communicated. "
+            "this call cannot take a sparse tensor, nor a lazily conjugated or negated one. "
             "Use to_dense(), resolve_conj() or resolve_neg()."
         )
     if not tensor.numel():
@@ -65,3 +65,13 @@ def array_of(tensor: torch.Tensor) -> Array:
     if (block := block_of(tensor)) and block.is_blank:
         return blank(tensor.shape, _dtype_of(tensor.dtype))
     return np.asarray(_Memory(tensor)).view(_dtype_of(tensor.dtype))
+
+
+def add_entries(target: torch.Tensor, indices: list[Array], values: list[Array]) -> None:
+    """Make a sparse tensor the sum of the entries of several."""
+    places, joined = torch.from_numpy(np.concatenate(indices, axis=1)), np.concatenate(values)
+    entries = torch.empty(joined.shape, dtype=target.dtype)
+    array_of(entries)[...] = joined
+    total = torch.sparse_coo_tensor(places, entries, target.shape, check_invariants=False)
+    with torch.no_grad():
+        target.copy_(total.coalesce())

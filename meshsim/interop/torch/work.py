@@ -12,6 +12,7 @@ from meshsim.interop.torch.cuda.fusion import count_write
 from meshsim.interop.torch.cuda.gpus import HOST, tag_of
 from meshsim.interop.torch.internals import distributed as internals
 from meshsim.interop.torch.tensors import array_of
+from meshsim.interop.torch.timeouts import CallTimeoutError, milliseconds, seconds_of
 from meshsim.runtime import diagnosis
 from meshsim.runtime.requests import Request
 from meshsim.runtime.terms import Array
@@ -28,9 +29,12 @@ class Work(dist.Work):
         self.outputs = list(outputs)
         self.requests: list[Request] = []
         self.on_finish: Callable[[], object] = lambda: None
+        self.on_results: Callable[..., None] | None = None
         self._storages: list[tuple[torch.UntypedStorage, int]] = []
         self._staged: list[tuple[Array, Array]] = []
         self._sender: int | None = None
+        self.seconds: float | None = None  # the timeout of its group, or of its call
+        self._failure: CallTimeoutError | None = None
         self.has_tensors = self.has_host_tensors = False
 
     def array(self, tensor: torch.Tensor) -> Array:
@@ -55,15 +59,20 @@ class Work(dist.Work):
         return flat
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._finish(Request.wait)
+        self._finish(Request.wait, seconds_of(timeout))
         return True
 
     def is_completed(self) -> bool:
         self._require_storage()
-        return all(request.done() for request in self.requests) and self.wait()
+        return bool(self._failure) or (
+            all(request.done() for request in self.requests) and self.wait()
+        )
 
     def is_success(self) -> bool:
-        return True  # a failure ends the run
+        return not self._failure
+
+    def exception(self) -> Exception | None:
+        return self._failure
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
@@ -83,9 +92,32 @@ class Work(dist.Work):
         self.wait()
         return -1 if self._sender is None else self._sender
 
-    def _finish(self, finish: Callable[[Request], Any]) -> list[Any]:
+    def _await(self, patience: float | None) -> None:
+        """As in gloo, a collective outlives a `wait(timeout)`. All else that times out is over."""
+        seconds = min(filter(None, (patience, self.seconds)), default=None)
+        for request in self.requests if seconds and not self._failure else ():
+            if seconds and (stall := request._block_for(seconds)) is not None:
+                is_message = request._call.number is None
+                if seconds == patience and not is_message:
+                    raise CallTimeoutError(f"Operation timed out!\n{stall}")
+                verb = "send" if request._call.terms.operation == "send" else "recv"
+                self._failure = CallTimeoutError(
+                    f"Timed out waiting {milliseconds(seconds)}ms for {verb} operation to "
+                    f"complete\n{stall}"
+                )
+                for each in self.requests:
+                    each._withdraw()
+                self.requests = []
+                break
+        if self._failure:
+            raise self._failure
+
+    def _finish(self, finish: Callable[[Request], Any], patience: float | None = None) -> list[Any]:
         self._require_storage()
+        self._await(patience)
         results = [finish(request) for request in self.requests]
+        if self.on_results and self.requests:
+            self.on_results(*(request.wait() for request in self.requests))
         for array, flat in self._staged:
             array[...] = flat.reshape(array.shape)
         self._sender = self.requests[0]._call.peer if self.requests else self._sender

@@ -4,12 +4,10 @@ import contextlib
 import copy
 import gc
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any
 
 import torch
 
@@ -54,7 +52,6 @@ class Session:
             if self.guesses is not None:
                 undo.enter_context(cuda.without_checkpoints(lambda: current_gpu().note_guess()))
             undo.enter_context(cuda.told_of_compiled_calls(_notice_compiled_call))
-            undo.enter_context(replaced(threading.Thread, "start", self._starter()))
             undo.enter_context(replaced(gc, "collect", _collector(gc.collect)))
             gc.freeze()  # so that a collection need not look through all of torch
             undo.callback(gc.unfreeze)
@@ -69,6 +66,7 @@ class Session:
         seed = 2**32 + 2**30 + rank.number  # apart from the host's, as in a new process
         gpu = Gpu(kind, gpus_on_its_node, seed, rank.libraries, self.guesses)
         rank.log, rank.streams = gpu.accelerator.log, gpu.accelerator.note
+        rank.thread_setups.append(lambda: self._using(_unrecorded(gpu)))
         try:
             with self._using(gpu):
                 yield
@@ -82,19 +80,13 @@ class Session:
         with operators, dispatch.with_cuda_autocast():
             yield
 
-    def _starter(self) -> Callable[[threading.Thread], None]:
-        """A rank's own threads, such as prefetchers, can use its GPU, but are not recorded."""
-        start = threading.Thread.start
 
-        def start_with_gpu(thread: Any) -> None:
-            if (gpu := GPU.get(None)) and not thread.name.startswith("meshsim"):
-                same, run = copy.copy(gpu), thread.run
-                same.accelerator, same.is_recording = Accelerator(HOST_TIME), False
-                same.destination, same.casts = None, {}
-                thread.run = self._using(same)(run)
-            start(thread)
-
-        return start_with_gpu
+def _unrecorded(gpu: Gpu) -> Gpu:
+    """A rank's own threads, such as prefetchers, can use its GPU, but are not recorded."""
+    same = copy.copy(gpu)
+    same.accelerator, same.is_recording = Accelerator(HOST_TIME), False
+    same.destination, same.casts = None, {}
+    return same
 
 
 def _notice_compiled_call(frame: FrameType, is_compiled: bool | None) -> None:

@@ -1,11 +1,14 @@
 """The private names of torch.distributed."""
 
 import contextlib
+import importlib
 import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from pathlib import Path
+from types import CodeType
 from typing import Any
 from unittest import mock
 
@@ -27,6 +30,7 @@ _MODULE_STATE: dict[str, Callable[[], Any]] = {
 
 private: Any = torch  # what follows is not in torch's type stubs, or not as it is used here
 c10d: Any = private.distributed.distributed_c10d
+OPTIONS = private._C._distributed_c10d  # it has the class of each call's options
 placement_types = private.distributed.tensor.placement_types
 StridedShard = placement_types._StridedShard
 
@@ -51,6 +55,7 @@ class WholeGroup:
 
     supports_coalescing = supports_splitting = False
     backend: str
+    calls_made: int
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -58,6 +63,30 @@ class WholeGroup:
 
     def _get_backend(self, device: torch.device) -> "WholeGroup":
         return self
+
+    def _get_backend_name(self) -> str:
+        return self.backend
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.calls_made
+
+    def _allgather_base(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.all_gather_single(*args, **kwargs)
+
+    def _reduce_scatter_base(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.reduce_scatter_single(*args, **kwargs)
+
+    def _set_default_timeout(self: Any, timeout: timedelta) -> None:
+        self.set_timeout(timeout)
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _set_sequence_number_for_group(self) -> None:
+        """It starts at 0 on every rank."""
+
+    def _wait_for_pending_works(self) -> None:
+        """Nothing goes on in the background."""
 
     def _start_coalescing(self, device: torch.device) -> None:
         """Calls that are to go together are made one by one."""
@@ -74,21 +103,24 @@ def new_identity() -> int:
 @contextlib.contextmanager
 def redirected(
     backend: str,
-    new_group: Callable[[str, Sequence[int], str, str], dist.ProcessGroup | None],
-    store: object,
+    new_group: Callable[[str, Sequence[int], str, str, timedelta], dist.ProcessGroup | None],
+    connect: Callable[[], object],
     identity: Callable[[], int],
     refuse_cuda: Callable[..., Any],
 ) -> Iterator[None]:
-    """Make every process group by `new_group(name, ranks, description, backend asked for)`."""
+    """Make every process group by `new_group(name, ranks, description, backend, timeout)`."""
     make_group, make_mesh = c10d._new_process_group_helper, DeviceMesh.__init__
 
     def rendezvous(url: str, rank: int, world_size: int, **options: Any) -> Iterator[Any]:
-        yield store, rank, world_size
+        yield connect(), rank, world_size
 
     def group_helper(
         size: int, rank: int, ranks: list[int], asked: Any, store: Any, name: str, **options: Any
     ) -> Any:
-        made = new_group(name, ranks, options.get("group_desc") or "undefined", asked)
+        if asked == "fake":
+            return make_group(size, rank, ranks, asked, store, name, **options)
+        description = options.get("group_desc") or "undefined"
+        made = new_group(name, ranks, description, asked, options["timeout"])
         if made is None:
             return dist.GroupMember.NON_GROUP_MEMBER, None
         dist.Backend.register_backend(backend, lambda *_: made, extended_api=True, devices=["cpu"])
@@ -102,6 +134,8 @@ def redirected(
         make_mesh(mesh, *args, **kwargs)
         mesh._thread_id, mesh._hash = identity(), None
 
+    # It registers the backend "fake", which would be lost if that happened during the run.
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
     with contextlib.ExitStack() as undo:
         for owner, name, value in (
             (c10d, "rendezvous", rendezvous),
@@ -124,9 +158,9 @@ def redirected(
 
 def report_backend(group: Any) -> None:
     """Make `get_backend` give the name that the group itself gives."""
-    world, name = c10d._world, group.getBackendName()
+    world, name = c10d._world, group.backend
     world.pg_map[group] = name, world.pg_map[group][1]
-    world.pg_backend_config[group] = str(c10d.BackendConfig(name))
+    world.pg_backend_config[group] = str(c10d.BackendConfig(str(name)))
 
 
 def _exchange_shards(
@@ -137,6 +171,19 @@ def _exchange_shards(
     arrived = [x.new_empty(pieces[mesh.get_local_rank(mesh_dim)].shape) for _ in pieces]
     dist.all_to_all(arrived, pieces, mesh.get_group(mesh_dim))
     return torch.cat(arrived, gather_dim)
+
+
+def store_of(group: Any) -> Any:
+    return c10d._world.pg_map.get(group, c10d._world.pg_map[c10d._world.default_pg])[1]
+
+
+def register_groups() -> None:
+    """Enter the rank's groups in this thread's registry, where functional collectives look."""
+    for group, name in c10d._world.pg_names.items():
+        try:
+            c10d._resolve_process_group(name)
+        except RuntimeError:
+            c10d._register_process_group(name, group)
 
 
 def forget_groups() -> None:
@@ -182,9 +229,19 @@ def called_with_objects() -> bool:
     return bool(frame.f_code.co_filename == c10d.__file__)
 
 
-def called_by_torch() -> bool:
-    """Whether torch's own code, and not the user's, called torch.distributed."""
+def _caller() -> CodeType:
     frame: Any = sys._getframe()
     while frame.f_code.co_filename.startswith(_FRONT_END):
         frame = frame.f_back
-    return bool(frame.f_code.co_filename.startswith(TORCH))
+    code: CodeType = frame.f_code
+    return code
+
+
+def called_by_torch() -> bool:
+    """Whether torch's own code, and not the user's, called torch.distributed."""
+    return _caller().co_filename.startswith(TORCH)
+
+
+def called_for_delayed_gradients() -> bool:
+    """DDP never waits for their all-reduce, and counts on its ending before they are used."""
+    return _caller().co_name == "_delayed_all_reduce_hook"

@@ -15,6 +15,7 @@ _NEEDED = {
     "distributed.distributed_c10d": """
         _world _pg_map _pg_names _pg_group_ranks _pg_backend_config _tags_to_pg _pg_to_tag
         _group_count _backend _default_pg_init_method _new_process_group_helper _update_default_pg
+        _register_process_group _resolve_process_group
     """,
     "distributed": """
         ProcessGroup.all_gather_single device_mesh.DeviceMesh._hash_key
