@@ -88,7 +88,7 @@ def loop_in_threaded_group(ranks):
 
 
 def report_loop():
-    """In a process of its own: which meshsim it has, and a call's seconds by the clock and of CPU."""
+    """Which meshsim this process has, and a call's seconds by the clock and of CPU."""
     loop_in_meshsim(8)
     samples = []
     for _ in range(9):

@@ -12,7 +12,8 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue as _SimpleQueue
 from typing import Any
 
@@ -24,6 +25,7 @@ __tracebackhide__ = True
 
 _sleep, _allocate_lock = time.sleep, threading.Lock
 _start, _join = threading.Thread.start, threading.Thread.join
+_submit, _shutdown = ThreadPoolExecutor.submit, ThreadPoolExecutor.shutdown
 _CONDITION_WAIT = threading.Condition.wait.__code__
 
 # These only serve kernels, or feed a pipe to another process, and should not wait for a turn.
@@ -51,10 +53,15 @@ def _wait(is_over: Callable[[], bool] | None, seconds: float | None) -> float | 
     return seconds
 
 
-def sleep(seconds: float, /) -> None:
-    if not 0 <= seconds < math.inf or not OWN.turn:
-        return _sleep(seconds)
-    return _sleep(_wait(None, seconds) or 0)
+class _Sleep:
+    """Not a function, which would become a method in a class that says `pause = time.sleep`."""
+
+    __name__ = "sleep"
+
+    def __call__(self, seconds: float, /) -> None:
+        if OWN.turn and 0 <= seconds < math.inf:
+            seconds = _wait(None, seconds) or 0
+        _sleep(seconds)
 
 
 class _Waiter:
@@ -135,19 +142,44 @@ def start(thread: Any) -> None:
     return rank.scheduler.adopt(turn, start_with)
 
 
+def _own_copy(pool: ThreadPoolExecutor) -> ThreadPoolExecutor:
+    """Ranks may share a pool, as a module's global. But a worker can belong to only one of them."""
+    settings = vars(pool)
+    if settings["_shutdown"] or not (own := _own_turn()):
+        return pool
+    if pool not in (pools := own[1].pools):
+        names = ("_max_workers", "_thread_name_prefix", "_initializer", "_initargs")
+        pools[pool] = ThreadPoolExecutor(**{n[1:]: settings[n] for n in names if n in settings})
+        if (name := "_create_worker_context") in settings:  # Python 3.14's initializer
+            vars(pools[pool])[name] = settings[name]
+    return pools[pool]
+
+
+def submit(pool: ThreadPoolExecutor, task: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    return _submit(_own_copy(pool), task, *args, **kwargs)
+
+
+def shutdown(pool: ThreadPoolExecutor, wait: bool = True, *, cancel_futures: bool = False) -> None:
+    turn = OWN.turn  # it may be unwinding, and so past taking turns
+    own = turn.owner.pools.get(pool) if turn and isinstance(turn.owner, Rank) else None
+    _shutdown(own or _own_copy(pool), wait, cancel_futures=cancel_futures)
+
+
 _REPLACEMENTS: list[tuple[object, str, object, object]] = [
-    (time, "sleep", _sleep, sleep),
+    (time, "sleep", _sleep, _Sleep()),
     (queue, "SimpleQueue", _SimpleQueue, SimpleQueue),
     (threading, "_allocate_lock", vars(threading)["_allocate_lock"], allocate_lock),
     (threading.Thread, "start", _start, start),
     (threading.Thread, "join", _join, join),
+    (ThreadPoolExecutor, "submit", _submit, submit),
+    (ThreadPoolExecutor, "shutdown", _shutdown, shutdown),
 ]
 _runs: set[object] = set()
 _changing = threading.Lock()
 
 
 @contextlib.contextmanager
-def installed() -> Iterator[None]:
+def installed(ranks: Sequence[Rank]) -> Iterator[None]:
     """For as long as any run lasts. What a test has mocked stays mocked."""
     try:
         with _changing:
@@ -157,6 +189,8 @@ def installed() -> Iterator[None]:
                     setattr(owner, name, replacement)
         yield
     finally:
+        for pool in [pool for rank in ranks for pool in rank.pools.values()]:
+            _shutdown(pool, wait=False)
         with _changing:
             _runs.discard(run)
             for owner, name, original, replacement in () if _runs else _REPLACEMENTS:

@@ -167,7 +167,7 @@ class Communicator(Endpoint):
         data = arrays_of(x, name)
         first, op = data[0], op if isinstance(op, str) else repr(op)
         terms = _reduction_terms(name, op, root, first.dtype, first.shape, len(data))
-        if options.get("out") is not x:
+        if first is not options.get("out"):
             _require_fit(first, options)
         return self._collective(terms, data, x if isinstance(x, LocalBuffers) else None, **options)
 

@@ -182,7 +182,7 @@ class Endpoint:
     def _call(self, terms: Terms, data: Any) -> Call:
         if self._destroyed_at:
             self._require_alive()
-        return Call(self._rank, self._group, self._position, terms, self._rank.begin_call(), data)
+        return Call(self._rank, self._group, self._position, terms, self._rank.begin_call(3), data)
 
     def _require_alive(self) -> None:
         self._rank.require_turn()

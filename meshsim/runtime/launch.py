@@ -91,7 +91,7 @@ def launch(
                 return None
             raise
 
-    with blocking.installed():
+    with blocking.installed(ranks):
         scheduler.run(ranks[:1] if cast else ranks, live, limit)
     if error := scheduler.failure or diagnosis.left_over(ranks):
         raise _annotated(error, scheduler, seed, ranks)

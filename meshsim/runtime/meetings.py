@@ -27,9 +27,10 @@ def arrive(call: Call) -> None:
         raise error
     del group.meetings[number]
     results, sizes = COMBINERS[call.terms.operation](calls)
-    for each, result in zip(calls, results, strict=True):
-        if each.out is not None and result is not None:
-            _require_room(each, result, calls)
+    if call.terms.operation != "all_reduce":  # there, each rank has checked its own `out`
+        for each, result in zip(calls, results, strict=True):
+            if each.out is not None and result is not None:
+                _require_room(each, result, calls)
     traffic = None if sizes is None else Traffic(call.terms, group, calls[0].site, sizes)
     for each, result in zip(calls, results, strict=True):
         each.complete(result, traffic)
@@ -45,7 +46,7 @@ def leave(call: Call) -> None:
 
 def _require_room(call: Call, result: Array | list[Array], calls: list[Call]) -> None:
     """A rank that gives `out` has said what it expects, and its peers may send something else."""
-    rooms = [call.out] if isinstance(call.out, np.ndarray) else leaves(call.out)
+    rooms = leaves(call.out)
     if not isinstance(result, list):
         if not fits(result, rooms[0]):
             raise diagnosis.misfit(calls[call.terms.root or 0], result, call, rooms[0])

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from threading import get_ident
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -83,6 +85,7 @@ class Rank(Turn):
         super().__init__(number)
         self.world, self.scheduler, self.libraries = world, scheduler, libraries
         self.communicators: dict[Group, Any] = {}  # so that it gets the same one again
+        self.pools = WeakKeyDictionary[ThreadPoolExecutor, ThreadPoolExecutor]()  # its own copies
         self.unwaited: dict[Call, None] = {}
         self.log: list[Entry] | None = None
         self.streams: Callable[[Verb, Call | Work], None] | None = None  # writes the log, if given
@@ -112,10 +115,13 @@ class Rank(Turn):
             turn.stop()
         return turn
 
-    def begin_call(self) -> Site:
-        """The moment at which faults strike, and at which a seeded run may switch ranks."""
+    def begin_call(self, skip: int = 0) -> Site:
+        """The moment at which faults strike, and at which a seeded run may switch ranks.
+
+        skip: how many frames, from the caller outwards, are known to be meshsim's.
+        """
         turn = self.require_turn()
-        site = call_site(self.libraries)
+        site = call_site(self.libraries, skip)
         self.calls_made += 1
         if self.calls_made >= self.kill_at:
             self.killed_at = self.killed_at or site

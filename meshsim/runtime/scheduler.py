@@ -53,9 +53,9 @@ class Scheduler:
         self._ready: deque[Turn] = deque()
         self._waits, self._watch, self._pollers = Waits(), threads.Watch(), set[Turn]()
         self._bell = Turn(-1)  # its gate wakes the thread that started the run
-        self._guard = threading.Lock()  # for what a thread may do without the turn
+        self._guard = threading.RLock()  # for what a thread may do without the turn
         self._unfinished = self._stint = self._next_review = 0
-        self._idle_since = 0.0
+        self._idle_since = self._polled_since = 0.0
 
     def run(self, turns: Sequence[Turn], body: Callable[[Any], Any], timeout: float | None) -> None:
         """Call `body(turn)` on every turn's thread, until all have returned or `failure` is set."""
@@ -126,12 +126,15 @@ class Scheduler:
 
     def poll(self, turn: Turn) -> None:
         """Give way, for a thread that has found that it cannot go on yet."""
-        idle = self._idle_seconds()
+        self._idle_seconds()
         self.idle_polls += 1
-        self._pollers.add(turn.owner)
+        if turn.owner not in self._pollers:
+            self._pollers.add(turn.owner)
+            self._polled_since = time.monotonic()
         if self.idle_polls > 2 * self._unfinished:
-            is_stuck = self.idle_polls > MAX_IDLE_POLLS or idle > MAX_IDLE_SECONDS
-            is_stuck = is_stuck and not self._waits.holds_any_but(self._pollers)
+            idle = time.monotonic() - self._polled_since
+            is_long = self.idle_polls > MAX_IDLE_POLLS or idle > MAX_IDLE_SECONDS
+            is_stuck = is_long and self._all_poll()
             if is_stuck and self._admits_more():
                 self.idle_polls = 0
             elif due := self._waits.take_due(math.inf if is_stuck else idle):
@@ -192,6 +195,11 @@ class Scheduler:
             self._pollers.clear()
         return time.monotonic() - self._idle_since
 
+    def _all_poll(self) -> bool:
+        """Whether no rank is about to go on by itself, as one does after a sleep."""
+        lively = (*self._ready.copy(), *self._waits.asleep())
+        return all(turn.is_daemon or turn.owner in self._pollers for turn in lively)
+
     def _admits_more(self) -> bool:
         before = self._unfinished
         self.when_idle()
@@ -225,16 +233,17 @@ class Scheduler:
                     if turn.owner.private:
                         turn.owner.private.take_out()
                     self._pass_on(self._choose())
-            elif not self._watch.looks % _LOOKS_IN_A_SLICE and self._keeps_others_waiting(turn):
+            elif not self._watch.looks % _LOOKS_IN_A_SLICE and self._should_share(turn, frame):
                 turn.trap.set(frame)
         return _LOOK_EVERY
 
-    def _keeps_others_waiting(self, turn: Turn) -> bool:
+    def _should_share(self, turn: Turn, frame: FrameType) -> bool:
         now, ready = time.monotonic(), set(self._ready.copy())
-        return turn.owner is not turn or any(
+        is_awaited = turn.owner is not turn or any(
             other in ready or ((wait := self._waits.of.get(other)) and wait.has_ended(now))
             for other in list(turn.others)
         )
+        return is_awaited and threads.can_be_left(turn, frame)
 
     def _overrun(self, timeout: float | None) -> None:
         waiting = (turn for turn in list(self._turns) if not (turn.ended or turn.blocked_in))

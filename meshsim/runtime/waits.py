@@ -54,10 +54,9 @@ class Waits:
         near = [t for t, w in self.of.items() if t.blocked_in and w.due - self._clock < within]
         return self._take(slept or near[:1], True)
 
-    def holds_any_but(self, owners: Collection[Turn]) -> bool:
-        """Whether a rank that is not among these is asleep or away, and may go on by itself."""
-        asleep = [turn for turn, wait in self.of.items() if wait.real_due < math.inf]
-        return any(not t.is_daemon and t.owner not in owners for t in (*asleep, *list(self.away)))
+    def asleep(self) -> list[Turn]:
+        """Those that may go on with no help from another rank."""
+        return [*(t for t, wait in self.of.items() if wait.real_due < math.inf), *self.away.copy()]
 
     def look_ahead(self, turns: Collection[Turn], quiet: float) -> tuple[list[Turn], float]:
         """Who is next, when none of `turns` is ready; or else how long to wait, which may be never.
@@ -78,7 +77,7 @@ class Waits:
             for turn, wait in self.of.items()
             if wait.due < math.inf and counts(turn, 0 if turn.blocked_in else wait.real_due - now)
         }
-        is_away = any(counts(turn, 0) for turn in self.away)
+        is_away = any(counts(turn, 0) for turn in self.away.copy())
         has_outsiders = needs_thread and _has_outsiders(turns)
         is_unsure = is_away or (has_outsiders and quiet < GRACE_SECONDS)
         self._clock += now - (self._looked_at or now)

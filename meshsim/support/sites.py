@@ -37,11 +37,13 @@ def modules_being_imported(innermost: FrameType | None = None) -> Iterator[str]:
         frame = frame.f_back
 
 
-def call_site(libraries: tuple[str, ...]) -> Site:
-    """The innermost line of this thread's stack whose path starts with none of `libraries`."""
-    frame: FrameType = sys._getframe(2)
+def call_site(libraries: tuple[str, ...], skip: int = 0) -> Site:
+    """The innermost line of this thread's stack whose path starts with none of `libraries`.
+
+    It passes over the caller, and `skip` more frames, which is quicker than looking at them.
+    """
+    frame: FrameType = sys._getframe(2 + skip)
     while frame.f_code.co_filename.startswith(libraries) and frame.f_back:
         frame = frame.f_back
-    return tuple.__new__(
-        Site, (frame.f_code.co_filename, frame.f_lineno)
-    )  # half the time of Site()
+    place = frame.f_code.co_filename, frame.f_lineno
+    return tuple.__new__(Site, place)  # in half the time of Site(*place)

@@ -113,17 +113,19 @@ def test_pythons_own_timeouts_expire():
 
 
 @pytest.mark.parametrize("seed", [None, 1])
-def test_a_sleeper_wakes_while_others_poll(seed):
+def test_polling_is_no_deadlock_while_a_rank_sleeps(monkeypatch, seed):
+    monkeypatch.setattr("meshsim.runtime.scheduler.MAX_IDLE_POLLS", 20)
+
     def program(comm):
-        if comm.rank:
-            time.sleep(0.02)
-            return comm.send(7, 0)
-        request = comm.irecv(1)
+        if comm.rank == 2:
+            for _ in range(5):
+                time.sleep(0.005)
+        request = comm.broadcast(comm.rank, 2, async_op=True)
         while not request.done():
             pass
         return int(request.wait())
 
-    assert ms.spmd(program, 2, seed=seed) == [7, None]
+    assert ms.spmd(program, 3, seed=seed) == [2, 2, 2]
 
 
 @pytest.mark.parametrize("seed", [None, 1, 2])
@@ -153,9 +155,14 @@ def test_a_rank_may_spin_while_its_thread_works_and_need_not_join_it():
     assert sums == [2, 2]
 
 
-def test_a_pool_outlives_the_run():
+def test_each_rank_has_its_own_workers_in_a_shared_pool():
+    def program(comm):
+        with pool:
+            return int(pool.submit(comm.all_reduce, comm.rank).result())
+
     with ThreadPoolExecutor(1) as pool:
-        assert ms.spmd(lambda comm: pool.submit(int, comm.rank).result(), 2) == [0, 1]
+        assert pool.submit(int, 4).result(20) == 4
+        assert ms.spmd(program, 3, timeout=20) == [3, 3, 3]
         assert pool.submit(int, 5).result(20) == 5
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -56,6 +56,12 @@ class WholeGroup:
     supports_coalescing = supports_splitting = False
     backend: str
     calls_made: int
+    seconds: float | None
+
+    @property
+    def options(self) -> Any:
+        timeout = timedelta(seconds=self.seconds) if self.seconds else c10d.default_pg_timeout
+        return SimpleNamespace(backend=self.backend, _timeout=timeout)
 
     @property
     def _device_types(self) -> list[torch.device]:
