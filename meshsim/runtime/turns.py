@@ -78,12 +78,21 @@ OWN = _Own()
 
 
 def _goes_on(error: BaseException) -> bool:
-    """Whether the handler that is running reaches a `raise` before its normal end."""
+    """Whether the handler that is running can reach a `raise` before its normal end."""
     if not error.__traceback__:
         return False
     frame = error.__traceback__.tb_frame
-    rest = (
-        step.opname for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti
-    )
-    ends = ("RAISE_VARARGS", "RERAISE", "POP_EXCEPT")
-    return next((name for name in rest if name in ends), None) != "POP_EXCEPT"
+    steps = list(dis.get_instructions(frame.f_code))
+    index = {step.offset: i for i, step in enumerate(steps)}
+    ahead, seen = [sum(step.offset <= frame.f_lasti for step in steps)], set()
+    while ahead:
+        if (i := ahead.pop()) in seen or i == len(steps):
+            continue
+        seen.add(i)
+        if (name := steps[i].opname) in ("RAISE_VARARGS", "RERAISE"):
+            return True
+        if steps[i].opcode in dis.hasjrel:
+            ahead.append(index[steps[i].argval])
+        if not name.startswith(("POP_EXCEPT", "RETURN", "JUMP")):
+            ahead.append(i + 1)
+    return False

@@ -207,6 +207,16 @@ def in_finally(comm, work):
         comm.barrier()
 
 
+def with_a_careful_finally(comm, work):
+    try:
+        work()
+    finally:
+        try:
+            comm.barrier()
+        except RuntimeError:
+            print("the others are gone")
+
+
 def raised_again(comm, work):
     try:
         work()
@@ -233,7 +243,9 @@ def in_generator(comm, work):
         in_finally(comm, work)
 
 
-@pytest.mark.parametrize("guarded", [in_finally, raised_again, on_exit, in_generator])
+@pytest.mark.parametrize(
+    "guarded", [in_finally, with_a_careful_finally, raised_again, on_exit, in_generator]
+)
 @pytest.mark.parametrize("culprit", [0, 1, 2])
 def test_an_error_is_not_lost_in_its_clean_up(guarded, culprit):
     def program(comm):
@@ -248,7 +260,8 @@ def test_an_error_that_was_handled_is_only_mentioned():
         try:
             comm.all_reduce({0: 1}[comm.rank])
         except KeyError:
-            comm.barrier()
+            with contextlib.nullcontext():
+                comm.barrier()
 
     with pytest.raises(MismatchError, match=r"Rank 1 was handling KeyError\(1\)"):
         ms.spmd(program, 2)
