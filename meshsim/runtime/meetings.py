@@ -17,7 +17,8 @@ def arrive(call: Call) -> None:
     group = call.group
     call.number = number = group.collectives_called[call.position]
     group.collectives_called[call.position] += 1
-    meeting = group.meetings.setdefault(number, {})
+    if (meeting := group.meetings.get(number)) is None:
+        meeting = group.meetings[number] = {}
     meeting[call.position] = call
     if len(meeting) < group.size:
         return
@@ -26,12 +27,21 @@ def arrive(call: Call) -> None:
         raise error
     del group.meetings[number]
     results, sizes = COMBINERS[call.terms.operation](calls)
-    for each, result in zip(calls, results, strict=True):
-        if each.out is not None and result is not None:
-            _require_room(each, result, calls)
+    if call.terms.operation != "all_reduce":  # there, each rank has checked its own `out`
+        for each, result in zip(calls, results, strict=True):
+            if each.out is not None and result is not None:
+                _require_room(each, result, calls)
     traffic = None if sizes is None else Traffic(call.terms, group, calls[0].site, sizes)
     for each, result in zip(calls, results, strict=True):
         each.complete(result, traffic)
+
+
+def leave(call: Call) -> None:
+    """The rest of its meeting then waits for it in vain."""
+    assert call.number is not None
+    meeting = call.group.meetings.get(call.number, {})
+    if meeting.pop(call.position, None) and not meeting:
+        del call.group.meetings[call.number]
 
 
 def _require_room(call: Call, result: Array | list[Array], calls: list[Call]) -> None:
