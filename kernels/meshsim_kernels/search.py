@@ -131,8 +131,10 @@ def explore(graph: Graph, search: Search, side: int, origin: int) -> None:
 
 
 @lean_kernel
-def load_all_pairs(graph: Graph, search: Search, group: Ints, wanted: Flags, load: Floats) -> float:
-    """Add the load of one byte between each two members, and return the longest latency.
+def load_all_pairs(
+    graph: Graph, search: Search, group: Ints, amounts: Ints, wanted: Flags, load: Floats
+) -> float:
+    """Add the load of each member sending its amount to each other, and return the longest latency.
 
     One search serves all the destinations of a source, as in Brandes' betweenness algorithm.
     `wanted` is all False, before and after.
@@ -140,7 +142,9 @@ def load_all_pairs(graph: Graph, search: Search, group: Ints, wanted: Flags, loa
     latency = 0.0
     for member in group:
         wanted[member] = True
-    for source in group:
+    for place, source in enumerate(group):
+        if amounts[place] == 0:
+            continue
         begin(graph, search, 0, source)
         missing = len(group) - 1
         while missing and expand(graph, search, 0):
@@ -148,7 +152,7 @@ def load_all_pairs(graph: Graph, search: Search, group: Ints, wanted: Flags, loa
                 node = search.nodes[0, i]
                 if wanted[node]:
                     missing -= 1
-                    search.flow[0, node] = 1.0
+                    search.flow[0, node] = amounts[place]
                     latency = max(latency, search.delay[0, node])
         for i in range(search.counts[0, TRAIL] - 1, -1, -1):
             load[search.trail[0, i]] += pull_back(graph, search, 0, search.trail[0, i])

@@ -62,6 +62,18 @@ def codes_of(labels: Iterable[Label | None]) -> tuple[Ints, tuple[Label, ...]]:
     return np.array(codes, np.int64), tuple(seen)
 
 
+def place_among_equals(keys: Ints) -> Ints:
+    """How many equal keys come before each.
+
+    >>> place_among_equals(np.array([7, 3, 7, 7, 3])).tolist()
+    [0, 0, 1, 2, 1]
+    """
+    order = np.argsort(keys, kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return places
+
+
 def within_edge_limit(edges: int) -> None:
     if edges > MAX_EDGES:
         raise TopologyError(f"that would take {edges:,} edges, and the limit is {MAX_EDGES:,}.")

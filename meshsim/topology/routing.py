@@ -12,6 +12,8 @@ import numpy as np
 
 from meshsim.errors import TopologyError
 from meshsim.topology.network import Flags, Floats, Ints, Network
+from meshsim.topology.network import place_among_equals as place_among_equals
+from meshsim.topology.symmetry import orbits
 from meshsim_kernels.capacity import weigh_paths
 from meshsim_kernels.loads import add_loads
 from meshsim_kernels.routes import SPREAD, Routes, Torus, find_routes
@@ -22,6 +24,7 @@ MAX_LISTED_PAIRS = 2**25  # of an all-pairs exchange that is routed pair by pair
 MAX_SEARCHED_LINKS = 2**32  # sources times links, for one that is routed source by source
 FEW_PAIRS = 2**12  # up to here, an all-pairs exchange is always routed pair by pair
 _BATCH = 2**18
+_FEW_SOURCES = 2**9  # searching from this many is as quick as finding which are alike
 
 
 class RoutingLimitError(TopologyError):
@@ -182,27 +185,36 @@ class SearchRouter(Router):
         return load, self._longest_latency(groups)
 
     def _all_pairs_by_source(self, groups: Ints) -> tuple[Floats, float]:
-        if groups.size * len(self.bandwidth) > MAX_SEARCHED_LINKS:
+        """Search from one of each set of like sources, and even the load out among like links."""
+        orbit, stands_for = np.arange(len(self.bandwidth)), np.ones(groups.shape, np.int64)
+        if groups.size > _FEW_SOURCES:
+            orbit, stands_for = orbits(self.network, groups)
+        if (sources := np.count_nonzero(stands_for)) * len(orbit) > MAX_SEARCHED_LINKS:
             raise RoutingLimitError(
-                f"this network is no tree of switches, so each of {groups.size:,} devices would "
-                f"search {len(self.bandwidth):,} links. The limit is {MAX_SEARCHED_LINKS:,} in all."
+                f"this network is no tree of switches, so each of {sources:,} devices would "
+                f"search {len(orbit):,} links. The limit is {MAX_SEARCHED_LINKS:,} in all."
             )
-        load, latency = self._weighted_by(self.bandwidth, groups)
+
+        def weighted_by(bandwidth: Floats) -> tuple[Floats, float]:
+            load, latency = self._search_from(groups, stands_for, bandwidth)
+            return np.bincount(orbit, load)[orbit] / np.bincount(orbit)[orbit], latency
+
+        load, latency = weighted_by(self.bandwidth)
         if (nominal := self.network.slowed_from) is not None:
             # As in `weigh_paths`, a degraded link brings no relief to the others.
-            as_built = self._weighted_by(nominal, groups)[0]
-            load = np.maximum(load, as_built * self.bandwidth / nominal)
+            load = np.maximum(load, weighted_by(nominal)[0] * self.bandwidth / nominal)
         return load, latency
 
-    def _weighted_by(self, bandwidth: Floats, groups: Ints) -> tuple[Floats, float]:
+    def _search_from(self, groups: Ints, amounts: Ints, bandwidth: Floats) -> tuple[Floats, float]:
         """A search can multiply bandwidths along a path, but cannot take their minimum.
 
         That comes to the same where tied paths differ in the width of one link.
         """
         graph = self._graph._replace(weight=bandwidth / np.exp(np.log(bandwidth).mean()))
         load, search = np.zeros(len(bandwidth)), new_search(graph)
-        wanted, rows = np.zeros(len(self.network.names), bool), np.array(groups)
-        return load, max(load_all_pairs(graph, search, row, wanted, load) for row in rows)
+        wanted = np.zeros(len(self.network.names), bool)
+        rows = zip(np.array(groups, order="C"), amounts, strict=True)
+        return load, max(load_all_pairs(graph, search, *row, wanted, load) for row in rows)
 
     def _is_whole_torus(self) -> bool:
         network = self.network
@@ -259,15 +271,3 @@ class SearchRouter(Router):
             if hops.min() < 0:
                 return src, int(among[hops.argmin()])
         return None
-
-
-def place_among_equals(keys: Ints) -> Ints:
-    """How many equal keys come before each.
-
-    >>> place_among_equals(np.array([7, 3, 7, 7, 3])).tolist()
-    [0, 0, 1, 2, 1]
-    """
-    order = np.argsort(keys, kind="stable")
-    places = np.empty_like(order)
-    places[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return places
