@@ -56,7 +56,7 @@ def _turn_round(routes: Routes, route: int) -> None:
 
 
 @helper
-def _mix(state: np.uint64, value: int) -> np.uint64:
+def mix(state: np.uint64, value: int) -> np.uint64:
     """A step of Vigna's SplitMix64."""
     x = state + np.uint64(value) + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -67,7 +67,7 @@ def _mix(state: np.uint64, value: int) -> np.uint64:
 @subroutine
 def _draw(seed: int, src: int, dst: int, node: int) -> float:
     """A number in [0, 1) that depends on the flow and on the node where it chooses."""
-    bits = _mix(_mix(_mix(_mix(np.uint64(0), seed), src), dst), node)
+    bits = mix(mix(mix(mix(np.uint64(0), seed), src), dst), node)
     return float(bits >> np.uint64(11)) / 2.0**53
 
 
@@ -168,6 +168,37 @@ def _pick_one_path(
                 routes.latency[i] += graph.latency[link]
 
 
+@helper
+def _only_link(graph: Graph, side: int, node: int) -> int:
+    """The one link out of a node (side 0) or into it (side 1); -1 if it has none or several."""
+    first = graph.starts[side, node]
+    return int(graph.links[side, first]) if graph.starts[side, node + 1] == first + 1 else -1
+
+
+@subroutine
+def _repeat_last(graph: Graph, pairs: Ints, routes: Routes, i: int) -> bool:
+    """Copy the route before, with new end links, if both hang from the same two switches."""
+    for side in range(2):
+        old, new = (
+            _only_link(graph, side, pairs[i - 1, side]),
+            _only_link(graph, side, pairs[i, side]),
+        )
+        if min(old, new) < 0 or graph.latency[old] != graph.latency[new]:
+            return False
+        switch = graph.far_end[side, new]
+        if switch != graph.far_end[side, old] or switch == pairs[i, 1 - side]:
+            return False
+    first, stop = routes.starts[i - 1], routes.starts[i]
+    if stop - first < 2:
+        return False
+    for j in range(first, stop):
+        append(routes, i, routes.links[j], routes.shares[j])
+    routes.links[stop] = _only_link(graph, 0, pairs[i, 0])
+    routes.links[routes.starts[i + 1] - 1] = _only_link(graph, 1, pairs[i, 1])
+    routes.latency[i] = routes.latency[i - 1]
+    return True
+
+
 @lean_kernel
 def find_routes(
     graph: Graph, search: Search, torus: Torus, pairs: Ints, seed: int, routes: Routes, first: int
@@ -184,6 +215,8 @@ def find_routes(
         if ends[0] == ends[1]:
             continue
         if len(torus.shape) and _walk_torus(graph, torus, ends, seed, routes, i):
+            continue
+        if i and seed == SPREAD and not len(torus.shape) and _repeat_last(graph, pairs, routes, i):
             continue
         latency = _meet(graph, search, ends, seed)
         routes.latency[i] = latency if seed == SPREAD or latency == np.inf else 0.0

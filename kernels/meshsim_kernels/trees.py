@@ -1,22 +1,35 @@
 """Routes through a tree of switches, where there is one way to go and nothing to search."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from meshsim_kernels.jit import Floats, Ints, lean_kernel
-from meshsim_kernels.routes import Routes, append
+from meshsim_kernels.routes import Routes, mix
+
+ShortInts: TypeAlias = NDArray[np.int32]
 
 
 class Tree(NamedTuple):
     """One tree, and beside it stars: single switches whose devices talk through them instead."""
 
-    parent: Ints  # by node; -1 at the root, and off the tree
-    depth: Ints  # -1 off the tree
-    up: Ints  # the link to the parent. Link l + 1 is the reverse of link l
-    star: Ints  # the node's star, or -1. A star's switch is in its own star
-    spoke: Ints  # the link from a device to its star's switch, or -1
-    latency: Floats  # by link
+    parent: ShortInts  # by node; -1 at the root, and off the tree
+    depth: ShortInts  # -1 off the tree
+    up: ShortInts  # the link to the parent. Link l + 1 is the reverse of link l
+    star: ShortInts  # the node's star, or -1. A star's switch is in its own star
+    spoke: ShortInts  # the link from a device to its star's switch, or -1
+    latency: Floats  # by edge, so that of link l is at l // 2
+
+
+@lean_kernel
+def add_fingerprints(
+    tail: Ints, head: Ints, kind: ShortInts, latency_bits: Ints, fingerprint: NDArray[np.uint64]
+) -> None:
+    """Give each node a hash of its links, whatever their order and their bandwidth."""
+    for link in range(len(tail)):
+        flavour = mix(np.uint64(kind[link]), latency_bits[link])
+        fingerprint[tail[link]] += mix(flavour, head[link])
 
 
 @lean_kernel
@@ -24,24 +37,24 @@ def find_tree_routes(tree: Tree, pairs: Ints, routes: Routes) -> None:
     """`routes` must have room for the longest path for every pair."""
     for i in range(len(pairs)):
         src, dst = pairs[i, 0], pairs[i, 1]
-        routes.starts[i + 1] = routes.starts[i]
-        latency = 0.0
+        end, latency = routes.starts[i], 0.0
         if src != dst and tree.star[src] >= 0 and tree.star[src] == tree.star[dst]:
             for node, reverse in ((src, 0), (dst, 1)):
                 if tree.spoke[node] >= 0:
-                    append(routes, i, tree.spoke[node] + reverse, 1.0)
-                    latency += tree.latency[tree.spoke[node]]
+                    routes.links[end], routes.shares[end] = tree.spoke[node] + reverse, 1.0
+                    end, latency = end + 1, latency + tree.latency[tree.spoke[node] // 2]
         elif src != dst and min(tree.depth[src], tree.depth[dst]) < 0:
             latency = np.inf
         else:
+            deeper = tree.depth[src] - tree.depth[dst]
             while src != dst:
-                if tree.depth[src] >= tree.depth[dst]:
-                    link, src = tree.up[src], tree.parent[src]
+                if deeper >= 0:
+                    link, src, deeper = tree.up[src], tree.parent[src], deeper - 1
                 else:
-                    link, dst = tree.up[dst] + 1, tree.parent[dst]
-                append(routes, i, link, 1.0)
-                latency += tree.latency[link]
-        routes.latency[i] = latency
+                    link, dst, deeper = tree.up[dst] + 1, tree.parent[dst], deeper + 1
+                routes.links[end], routes.shares[end] = link, 1.0
+                end, latency = end + 1, latency + tree.latency[link // 2]
+        routes.starts[i + 1], routes.latency[i] = end, latency
 
 
 @lean_kernel

@@ -16,7 +16,7 @@ from meshsim.schedules.switches import nearest_reducer
 from meshsim.sharding.mesh import Axis, Mesh, axis_names_in
 from meshsim.support.caches import digest, remember
 from meshsim.topology import Topology
-from meshsim.topology.network import Flags, Ints
+from meshsim.topology.network import Flags, Ints, Network, ShortInts
 from meshsim.topology.routing import Router
 from meshsim_kernels.routes import Routes
 
@@ -97,19 +97,46 @@ class Placement:
         return routes
 
     @cached_property
-    def _side(self) -> Ints:
+    def sides(self) -> ShortInts:
         """By node: a device's NVLink domain; -1 for a switch in one, -2 for one on the network."""
-        network = self.topology._network
-        side = np.full(len(network.names), -1)
-        side[network.tail[network.is_kind("network")]] = -2
-        side[: network.devices] = np.maximum(network.domain, 0)
-        return side
+        return remember(self.topology._memo, _sides, lambda: _sides(self.topology._network))
 
     def leaves_host(self, pairs: Ints) -> Flags:
         """Which rows of (node, node) talk over the network between hosts."""
-        src, dst = self._side[pairs[:, 0]], self._side[pairs[:, 1]]
-        lower = np.minimum(src, dst)
-        return np.asarray((lower == -2) | ((lower >= 0) & (src != dst)))
+        return are_remote(self.sides[pairs[:, 0]], self.sides[pairs[:, 1]])
+
+    @cached_property
+    def unlike_groups(self) -> Ints:
+        """Which groups must be routed to find the busiest link and the slowest route.
+
+        Where the groups of a regular cluster repeat pod after pod, the first pod stands for all.
+        The last is kept too, so that a tie between links falls as it would among all of them.
+        """
+        groups, network, every = self.groups, self.topology._network, np.arange(len(self.groups))
+        size = network.pod_size
+        each = int(np.count_nonzero(groups[:, 0] < size))
+        if not each or groups[:each].max() >= size or self.topology._seed is not None:
+            return every
+        pods = min(len(groups) // each, network.devices // size)
+        repeated, rest = groups[: pods * each], groups[pods * each :]
+        if pods < 3 or (rest < pods * size).any():
+            return every
+        moved = repeated.reshape(pods, -1) - size * np.arange(pods)[:, None]
+        between = slice(each, (pods - 1) * each)
+        return np.delete(every, between) if (moved == moved[0]).all() else every
+
+
+def _sides(network: Network) -> ShortInts:
+    side = np.full(len(network.names), -1, np.int32)
+    side[network.tail[network.is_kind("network")]] = -2
+    side[: network.devices] = np.maximum(network.domain, 0)
+    return side
+
+
+def are_remote(src: ShortInts, dst: ShortInts) -> Flags:
+    """Whether nodes on these `sides` talk over the network between hosts."""
+    lower = np.minimum(src, dst)
+    return np.asarray((lower == -2) | ((lower >= 0) & (src != dst)))
 
 
 def placement_of(topology: Topology, groups: Ints) -> Placement:

@@ -1,18 +1,21 @@
 """What one step of a schedule puts on the links, with every group running it at once."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from meshsim.cost.placement import Placement
+from meshsim.cost.placement import Placement, are_remote
 from meshsim.schedules.patterns import AllPairs, Step
 from meshsim.support.caches import digest, remember
 from meshsim.topology.network import Flags, Floats, Ints
 from meshsim.topology.routing import FEW_PAIRS, pairs_of
-from meshsim_kernels.loads import stage_peaks
+from meshsim_kernels.loads import new_tally, stage_peaks
+from meshsim_kernels.routes import Routes
 
 # Up to this many transfers, a cycle of shifts is priced shift by shift, and beyond it in aggregate.
 MAX_LISTED_SHIFTS = 2**18
+_MAX_KEPT_ROUTES = 2**17  # more are found again for a second look, which spares memory
 
 
 class StepLoad(NamedTuple):
@@ -69,25 +72,38 @@ def routed(step: Step, endpoints: Ints, placement: Placement) -> Routed:
 
 def _listed(pairs: Ints, endpoints: Ints, placement: Placement) -> StepLoad:
     src, dst, delay, count = pairs
-    router, groups, stages = placement.topology._router, len(endpoints), int(delay[-1]) + 1
-    flows = pairs_of(endpoints.T[src], endpoints.T[dst])
-    routes, amounts = placement.routes(flows), np.repeat(count.astype(float), groups)
+    by_rank = np.ascontiguousarray(endpoints.T[:, placement.unlike_groups])
+    router, groups, stages = placement.topology._router, by_rank.shape[1], int(delay[-1]) + 1
     bounds = np.searchsorted(delay, np.arange(stages + 1)) * groups
-    scratch = np.zeros(len(router.bandwidth))
+    links, tally = (router.bandwidth, router.kind), new_tally(len(router.bandwidth))
+    size = len(src) if router.batch is None else max(1, router.batch // groups)
+    latency = np.empty(len(src))
+
+    def batches() -> Iterator[tuple[Routes, Floats, int]]:
+        """Some routes, what each carries, and how many came before them."""
+        for first in range(0, len(src), size):
+            batch = slice(first, first + size)
+            routes = placement.routes(pairs_of(by_rank[src[batch]], by_rank[dst[batch]]))
+            latency[batch] = routes.latency.reshape(-1, groups).max(axis=1)
+            yield routes, np.repeat(count[batch].astype(float), groups), first * groups
+
+    kept = list(batches()) if router.batch is None or bounds[-1] <= _MAX_KEPT_ROUTES else None
 
     def peaks_within(bounds: Ints) -> tuple[Floats, Ints]:
         shape = (len(bounds) - 1, len(router.network.kind_names) or 1)
         peaks, busiest = np.zeros(shape), np.zeros(shape, np.int64)
-        stage_peaks(routes, amounts, bounds, router.bandwidth, router.kind, scratch, peaks, busiest)
+        for routes, amounts, done in kept or batches():
+            stage_peaks(routes, amounts, bounds - done, *links, tally, peaks, busiest)
         return peaks, busiest
 
     steady, busiest = peaks_within(bounds[[0, -1]])
+    sides = placement.sides[by_rank]
     return StepLoad(
         peaks=steady if stages == 1 else peaks_within(bounds)[0],
         steady=steady[0],
         busiest=busiest[0],
-        latency=routes.latency.reshape(-1, groups).max(axis=1),
-        remote=placement.leaves_host(flows).reshape(-1, groups).max(axis=1),
+        latency=latency,
+        remote=are_remote(sides[src], sides[dst]).max(axis=1),
     )
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 
 from meshsim.errors import ScheduleError
+from meshsim.support.caches import remember
 from meshsim.topology import Topology
-from meshsim.topology.network import Ints
+from meshsim.topology.network import Ints, Network
 
 _MAX_SEARCHED_SWITCHES = 256
 
@@ -12,15 +13,12 @@ _MAX_SEARCHED_SWITCHES = 256
 def nearest_reducer(topology: Topology, members: Ints) -> Ints:
     """For each row of devices, the node of the reducing switch that is nearest to all of them."""
     network = topology._network
-    reducers = np.flatnonzero(network.reduces[network.devices :]) + network.devices
-    if not len(reducers):
+    if not network.reduces[network.devices :].any():
         raise ScheduleError(f"no switch of {topology.name} can reduce")
     adjacent = neighbouring_reducer(topology)[members]
     chosen = np.where(adjacent.min(axis=1) == adjacent.max(axis=1), adjacent[:, 0], -1)
     if chosen.min() < 0:
-        # A switch that has only devices around it can serve only those, unless they forward.
-        leads_on = (network.head >= network.devices) | network.forwards[network.head]
-        reducers = np.intersect1d(reducers, network.tail[leads_on])
+        reducers = remember(topology._memo, _far_reaching, lambda: _far_reaching(network))
         chosen = np.where(chosen < 0, _search(topology, members, reducers), chosen)
     if chosen.min() < 0:
         raise ScheduleError(f"no switch of {topology.name} that can reduce reaches a whole group")
@@ -29,12 +27,23 @@ def nearest_reducer(topology: Topology, members: Ints) -> Ints:
 
 def neighbouring_reducer(topology: Topology) -> Ints:
     """By device, a reducing switch that it has a link to, or -1."""
-    network = topology._network
+    return remember(topology._memo, _neighbouring, lambda: _neighbouring(topology._network))
+
+
+def _neighbouring(network: Network) -> Ints:
     links = (network.tail < network.devices) & (network.head >= network.devices)
     links &= network.reduces[network.head]
     reducer = np.full(network.devices, -1)
     reducer[network.tail[links]] = network.head[links]
     return reducer
+
+
+def _far_reaching(network: Network) -> Ints:
+    """The reducing switches that can serve more than the devices around them."""
+    is_switch = np.arange(len(network.names)) >= network.devices
+    links = (is_switch & network.reduces)[network.tail]
+    leads_on = (is_switch | network.forwards)[network.head[links]]
+    return np.flatnonzero(np.bincount(network.tail[links][leads_on]))
 
 
 def _search(topology: Topology, members: Ints, reducers: Ints) -> Ints:

@@ -7,6 +7,7 @@ import numpy as np
 
 from meshsim.errors import TopologyError, unknown, whole_number
 from meshsim.topology.device import DEFAULT_TYPE, DeviceType
+from meshsim.topology.names import Numbered
 from meshsim.topology.network import (
     Cable,
     Ints,
@@ -90,7 +91,9 @@ def wire_cluster(nodes: int, node: NodeDesign, fabric: FabricDesign) -> Network:
         nics = add_nics(wiring, node)
         wire_leaves(wiring, nics, rail, fabric)
         wire_slots(wiring, nics, node)
-    return wiring.network()
+    per_pod = fabric.tiers[0].nodes
+    shares_nvlink = per_pod % node.nodes_per_switch != 0
+    return wiring.network().with_pods_of(0 if shares_nvlink else per_pod * node.devices)
 
 
 def wire_nodes(racks: Ints, node: NodeDesign) -> Wiring:
@@ -103,8 +106,8 @@ def wire_nodes(racks: Ints, node: NodeDesign) -> Wiring:
     elif node.devices * np.bincount(racks).max() > 1:
         numbers = np.arange(racks[-1] + 1)
         host = numbers if node.nodes_per_switch == 1 else -1
-        hubs = wiring.switches(
-            [f"nvswitch{i}" for i in numbers.tolist()], host, node.switch_reduces
+        hubs = wiring.numbered_switches(
+            Numbered("nvswitch", len(numbers)), host, node.switch_reduces
         )
         wiring.connect(wiring.devices, hubs[racks[hosts]], node.link)
     return wiring
@@ -114,8 +117,8 @@ def add_nics(wiring: Wiring, node: NodeDesign) -> Ints:
     """Returns a row of NICs for each node."""
     nodes, count = len(wiring.devices) // node.devices, len(np.unique(node.nic_links[:, 1]))
     within_edge_limit(3 * nodes * count)
-    names = [f"nic{host}.{i}" for host in range(nodes) for i in range(count)]
-    return wiring.switches(names, np.arange(len(names)) // count).reshape(nodes, -1)
+    hosts = np.repeat(np.arange(nodes), count)
+    return wiring.numbered_switches(Numbered("nic", nodes, count), hosts).reshape(nodes, -1)
 
 
 def wire_slots(wiring: Wiring, nics: Ints, node: NodeDesign) -> None:
@@ -139,7 +142,7 @@ def wire_leaves(
     above = leaves[np.arange(len(nics))[:, None] // per_leaf, rail]
     by_column = np.broadcast_to(speeds or fabric.link.bandwidth, len(rail))
     for speed in np.unique(by_column).tolist():
-        these = by_column == speed
+        these = by_column == speed if speeds else slice(None)
         wiring.connect(nics[:, these], above[:, these], fabric.link._replace(bandwidth=speed))
     ports = per_leaf * int(np.bincount(rail).max())
     join_leaves(wiring, leaves, ports, fabric.uplink, fabric.tiers, fabric.spines)

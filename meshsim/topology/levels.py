@@ -1,10 +1,14 @@
 """The levels of a network: hosts, NVLink domains, and what is below each tier of switches."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from meshsim.topology.network import Flags, Ints, Network
+
+Index = TypeVar("Index", np.int32, np.int64)
 
 _MAX_HEIGHT = 8
 
@@ -56,7 +60,7 @@ def _dimensions(network: Network) -> Iterator[Flags]:
             yield inside
 
 
-def joined(part: Ints, first: Ints, second: Ints) -> Ints:
+def joined(part: NDArray[Index], first: NDArray[Index], second: NDArray[Index]) -> NDArray[Index]:
     """Merge the parts at the two ends of each link. A part is named by its lowest node."""
     part = part.copy()
     while (apart := part[first] != part[second]).any():

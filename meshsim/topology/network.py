@@ -11,9 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from meshsim.errors import FormatError, TopologyError, whole_number
 from meshsim.topology.device import DEFAULT_TYPE, DeviceType
+from meshsim.topology.names import Names, Numbered
 from meshsim.units import Quantity, format_bandwidth, parse_bandwidth, parse_time
 
 Ints: TypeAlias = NDArray[np.int64]
+ShortInts: TypeAlias = NDArray[np.int32]  # for the largest arrays that are kept
 Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
 Label = TypeVar("Label", bound=Hashable)
@@ -86,7 +88,7 @@ class Network:
     If the network is duplex, links 2e and 2e + 1 are the two directions of edge e.
     """
 
-    names: tuple[Hashable, ...]
+    names: Sequence[Hashable]
     host: Ints  # by node, an index into host_names or -1
     forwards: Flags
     reduces: Flags
@@ -95,13 +97,22 @@ class Network:
     head: Ints
     bandwidth: Floats
     latency: Floats
-    kind: Ints  # an index into kind_names
+    kind: Ints | ShortInts  # an index into kind_names
     host_names: tuple[Hashable, ...]
     device_types: tuple[DeviceType, ...]
     kind_names: tuple[str, ...]
     duplex: bool
     torus: tuple[tuple[int, bool], ...]  # (extent, wraps) of each dimension, if it is one
     slowed_from: Floats | None = None  # by link, its bandwidth as built, if any is degraded
+
+    # Where it is known that each block of this many devices is wired like the first, and that the
+    # traffic within one has links of its own. It is no field, so a changed copy does not have it.
+    pod_size = 0
+
+    def with_pods_of(self, devices: int) -> "Network":
+        network = replace(self)
+        network.__dict__.update(pod_size=devices)
+        return network
 
     @property
     def nominal(self) -> Floats:
@@ -126,15 +137,19 @@ class Network:
         """Equal for networks with the same nodes and links in the same order."""
         digest = hashlib.blake2b()
         for field in fields(self):
-            value = getattr(self, field.name)
+            value = self.kind.astype(int) if field.name == "kind" else getattr(self, field.name)
             digest.update(
                 value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
             )
         return digest.digest()
 
+    def kind_code(self, name: str) -> int:
+        """What `kind` has for links of that kind, or -1 if there are none."""
+        return self.kind_names.index(name) if name in self.kind_names else -1
+
     def is_kind(self, name: str) -> Flags:
         """Which links are of that kind."""
-        return np.array([kind == name for kind in self.kind_names], bool)[self.kind]
+        return np.asarray(self.kind == self.kind_code(name))
 
     def with_links(self, kept: Flags) -> "Network":
         """The same nodes with only some of the links."""
@@ -176,51 +191,73 @@ class Wiring:
             raise TopologyError(f"device_type must be a DeviceType, not {device_type!r}.")
         self.devices = np.arange(device_count(devices))
         self._device_type = device_type
-        self._names: list[Hashable] = []
+        self._names: list[Sequence[Hashable] | Numbered] = []
+        self._node_count = 0
         self._taken: set[str] = set()
         self._nodes: list[tuple[NDArray[Any], ...]] = []
-        self._edges: list[tuple[Ints, Cable]] = []
+        self._edges: list[tuple[Sequence[Ints], Cable]] = []
         self._edge_count = 0
-        self._add_nodes(range(devices), host, forwards, False)
+        self._add_nodes(range(devices), len(self.devices), host, forwards, False)
 
-    def _add_nodes(self, names: Sequence[Hashable], *columns: ArrayLike) -> Ints:
-        self._nodes.append(tuple(np.broadcast_to(column, len(names)) for column in columns))
-        self._names.extend(names)
-        return np.arange(len(self._names) - len(names), len(self._names))
+    def _add_nodes(
+        self, names: Sequence[Hashable] | Numbered, count: int, *columns: ArrayLike
+    ) -> Ints:
+        self._nodes.append(tuple(np.broadcast_to(column, count) for column in columns))
+        self._names.append(names)
+        self._node_count += count
+        return np.arange(self._node_count - count, self._node_count)
 
-    def switches(self, names: Sequence[str], host: ArrayLike = -1, reduces: bool = False) -> Ints:
-        """Add switches, and return their indices."""
+    def _require_free(self, names: Sequence[str]) -> None:
         if not self._taken.isdisjoint(names):
             twice = next(name for name in names if name in self._taken)
             raise TopologyError(f"two switches or NICs would be named {twice!r}. Rename one.")
+
+    def switches(self, names: Sequence[str], host: ArrayLike = -1, reduces: bool = False) -> Ints:
+        """Add switches, and return their indices."""
+        self._require_free(names)
         self._taken.update(names)
-        return self._add_nodes(names, host, True, bool(reduces))
+        return self._add_nodes(tuple(names), len(names), host, True, bool(reduces))
+
+    def numbered_switches(self, names: Numbered, host: ArrayLike, reduces: bool = False) -> Ints:
+        """As `switches`, for those of which there may be a million."""
+        return self._add_nodes(names, names.rows * (names.columns or 1), host, True, bool(reduces))
 
     def connect(self, first: ArrayLike, second: ArrayLike, properties: Cable) -> None:
-        """Add an edge for each pair of nodes that the two arrays broadcast to."""
+        """Add an edge for each pair of nodes that the two arrays broadcast to.
+
+        The arrays are not copied, so they must not change before `network` is called.
+        """
         ends = np.broadcast_arrays(first, second)
         self._edge_count += ends[0].size
         within_edge_limit(self._edge_count)
         if ends[0].size:
-            self._edges.append((np.stack(ends, axis=-1).ravel(), properties))
+            self._edges.append((ends, properties))
 
     def network(self, torus: tuple[tuple[int, bool], ...] = ()) -> Network:
+        for block in self._names:
+            if isinstance(block, Numbered) and any(n.startswith(block.prefix) for n in self._taken):
+                self._require_free(block.names())
         host, forwards, reduces = map(np.concatenate, zip(*self._nodes, strict=True))
-        tail = np.concatenate([np.empty(0, np.int64), *(links for links, _ in self._edges)])
-        counts = np.array([len(links) for links, _ in self._edges], np.int64)
+        counts = np.array([2 * ends[0].size for ends, _ in self._edges], np.int64)
+        tail, head = np.empty(counts.sum(), np.int64), np.empty(counts.sum(), np.int64)
+        done = 0
+        for (first, second), _ in self._edges:
+            links = slice(done, done := done + 2 * first.size)
+            np.stack([first, second], axis=-1, out=tail[links].reshape(*first.shape, 2))
+            np.stack([second, first], axis=-1, out=head[links].reshape(*first.shape, 2))
         cables = [properties for _, properties in self._edges]
         kinds = tuple(dict.fromkeys(each.kind for each in cables))
         return Network(
-            names=tuple(self._names),
+            names=Names(self._names, self._node_count),
             host=host,
             forwards=forwards,
             reduces=reduces,
             device_type=np.zeros(len(self.devices), np.int64),
             tail=tail,
-            head=tail.reshape(-1, 2)[:, ::-1].ravel(),
+            head=head,
             bandwidth=np.repeat(np.array([each.bandwidth for each in cables], float), counts),
             latency=np.repeat(np.array([each.latency for each in cables], float), counts),
-            kind=np.repeat(np.array([kinds.index(each.kind) for each in cables], np.int64), counts),
+            kind=np.repeat(np.array([kinds.index(each.kind) for each in cables], np.int32), counts),
             host_names=tuple(range(int(host.max()) + 1)),
             device_types=(self._device_type,),
             kind_names=kinds,

@@ -10,17 +10,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from meshsim.topology.levels import joined
-from meshsim.topology.network import Flags, Floats, Ints, Network
+from meshsim.topology.network import Flags, Floats, Ints, Network, ShortInts
 from meshsim.topology.routing import Router, pairs_of
 from meshsim_kernels.routes import Routes
 
 
-def _lowest_neighbour(network: Network, links: Flags, label: Ints) -> Ints:
+def _lowest_neighbour(network: Network, links: Flags, label: ShortInts) -> ShortInts:
     """By node, the lowest label at the end of one of these links, or -1."""
-    nodes, found = len(network.names), label[network.head[links]]
-    lowest = np.full(nodes, nodes)
-    np.minimum.at(lowest, network.tail[links][found >= 0], found[found >= 0])
-    return np.where(lowest < nodes, lowest, -1)
+    lowest = np.full(len(network.names), -1, np.int32)
+    # Read as unsigned, -1 is above every label.
+    found = label[network.head[links]].view(np.uint32)
+    np.minimum.at(lowest.view(np.uint32), network.tail[links], found)
+    return lowest
 
 
 def _on_the_network(direct: Router) -> Flags:
@@ -38,6 +39,15 @@ def _on_the_network(direct: Router) -> Flags:
     return best
 
 
+def _trays(star: ShortInts, host: Ints) -> ShortInts:
+    """By node, a number for its pair of NVLink switch and host, and 0 if it has no such switch."""
+    tray, devices = np.zeros_like(star), np.flatnonzero(star >= 0)
+    keys = star[devices] * np.int64(len(star)) + host[devices] + 1
+    ordered = np.sort(keys, kind="stable")  # they mostly are in order, and then this is quick
+    tray[devices] = np.searchsorted(ordered, keys) + 1
+    return tray
+
+
 class Neighbours:
     """Who can stand in for whom. Arrays are by node, with -1 for none.
 
@@ -47,27 +57,28 @@ class Neighbours:
 
     def __init__(self, direct: Router) -> None:
         network = direct.network
-        nodes = np.arange(len(network.names))
+        nodes = np.arange(len(network.names), dtype=np.int32)
         switches = np.where(nodes < network.devices, -1, nodes)
         own = network.tail < network.devices
         self.star = _lowest_neighbour(network, network.is_kind("nvlink") & own, switches)
         leaf_of_nic = _lowest_neighbour(network, network.is_kind("network"), switches)
         self.leaf = _lowest_neighbour(network, network.is_kind("pcie") & own, leaf_of_nic)
-        trays = np.where(self.star >= 0, self.star * len(nodes) + network.host + 1, -1)
-        self._tray = np.unique(trays, return_inverse=True)[1]
+        self._tray = _trays(self.star, network.host)
         doors = np.flatnonzero((self.leaf >= 0) & (self.star >= 0))
         self._keys, first = np.unique(self._key(doors, self.leaf[doors]), return_index=True)
         self._doors = doors = doors[first]
         # A pod is the leaves that trays join, so no relay leads from one pod to another.
         same_tray = np.diff(self._tray[doors]) == 0
-        pods = joined(nodes, self.leaf[doors[:-1][same_tray]], self.leaf[doors[1:][same_tray]])
-        self.has_rails, self.pod = bool(same_tray.any()), np.append(pods, -1)[self.leaf]
+        leaves = self.leaf[doors]
+        pods = joined(nodes, leaves[:-1][same_tray], leaves[1:][same_tray])
+        self.has_rails, self.pod = bool(same_tray.any()), np.append(pods, np.int32(-1))[self.leaf]
         self._reached = _on_the_network(direct)
-        has_help = np.isin(self.star, self.star[self._reached], kind="table") & (self.star >= 0)
-        self.stranded: Flags = ~self._reached & has_help
+        has_help = np.zeros(len(nodes) + 1, bool)
+        has_help[self.star[self._reached]] = True
+        self.stranded: Flags = ~self._reached & has_help[self.star] & (self.star >= 0)
 
-    def _key(self, device: Ints, leaf: Ints | int) -> Ints:
-        return np.asarray(self._tray[device] * (len(self.leaf) + 1) + leaf + 1)
+    def _key(self, device: Ints, leaf: ShortInts | int) -> Ints:
+        return np.asarray(self._tray[device] * np.int64(len(self.leaf) + 1) + leaf + 1)
 
     def door(self, device: Ints, peer: Ints) -> Ints:
         """The device, or one in its tray, whose NIC is on the peer's leaf."""
@@ -77,7 +88,7 @@ class Neighbours:
         door = np.where(found, np.append(self._doors, -1)[place], -1)
         return np.where((self.leaf[device] == leaf) & (leaf >= 0), device, door)
 
-    def each_door(self, devices: Ints) -> Iterator[tuple[Ints, Ints]]:
+    def each_door(self, devices: Ints) -> Iterator[tuple[Ints, ShortInts]]:
         """In turns: which of the devices have a further door, and the leaf that it opens onto."""
         first, stop = (
             np.searchsorted(self._keys, self._key(devices, leaf)) for leaf in (-1, len(self.leaf))
@@ -101,16 +112,18 @@ class RelayRouter(Router):
     """Picks the devices at which a message leaves and enters, and has `direct` route each leg."""
 
     def __init__(self, direct: Router, neighbours: Neighbours, pxn: bool) -> None:
-        super().__init__(direct.network, direct.bundle_of_link)
+        super().__init__(direct.network, direct.bundles)
         self.direct, self._near, self._pxn = direct, neighbours, pxn
-        self.stranded = neighbours.stranded
+        self.stranded, self.batch = neighbours.stranded, direct.batch
+        self._any_stranded = self.stranded.any()
 
     def _relayed(self, pairs: Ints) -> Ints:
         """The rows that may need a neighbour."""
         near, (src, dst) = self._near, pairs.T
-        rows = np.flatnonzero(near.leaf[src] != near.leaf[dst]) if self._pxn else src[:0]
-        rows = rows[near.pod[src[rows]] == near.pod[dst[rows]]]
-        if self.stranded.any():
+        pod = near.pod.take(pairs)
+        rows = np.flatnonzero(pod[:, 0] == pod[:, 1]) if self._pxn else src[:0]
+        rows = rows[near.leaf[src[rows]] != near.leaf[dst[rows]]]
+        if self._any_stranded:
             rows = np.union1d(rows, np.flatnonzero(self.stranded[pairs].any(axis=1)))
         src, dst = src[rows], dst[rows]
         apart = (near.star[src] != near.star[dst]) | (near.star[src] < 0)
@@ -164,7 +177,7 @@ class RelayRouter(Router):
 
         The routes to the peers on one leaf differ only past that leaf, where PXN changes nothing.
         """
-        near, span = self._near, len(self._near.leaf) + 1
+        near, span = self._near, np.int64(len(self._near.leaf) + 1)
         in_pod = np.sort(near.pod[groups] * span + near.leaf[groups], axis=1)
         has_rails = (np.diff(in_pod // span) == 0) & (np.diff(in_pod) != 0)
         members = groups[has_rails.any(axis=1)].ravel()

@@ -7,15 +7,17 @@ a hash of the seed and the two ends picks one.
 
 import itertools
 from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from meshsim.errors import TopologyError
-from meshsim.topology.network import Flags, Floats, Ints, Network
+from meshsim.topology.network import Flags, Floats, Ints, Network, ShortInts
 from meshsim.topology.network import place_among_equals as place_among_equals
 from meshsim.topology.symmetry import orbits
 from meshsim_kernels.capacity import weigh_paths
-from meshsim_kernels.loads import add_loads
+from meshsim_kernels.loads import Kinds, add_loads
 from meshsim_kernels.routes import SPREAD, Routes, Torus, find_routes
 from meshsim_kernels.search import Graph, explore, load_all_pairs, new_search
 
@@ -49,22 +51,43 @@ def pairs_of(src: np.typing.ArrayLike, dst: np.typing.ArrayLike) -> Ints:
     return np.stack(np.broadcast_arrays(src, dst), axis=-1).reshape(-1, 2)
 
 
-class Router:
-    """Finds routes over *bundles*: sets of links that act as one, with all their bandwidth."""
+class Bundles(NamedTuple):
+    """Sets of links that act as one, with all their bandwidth."""
 
-    def __init__(self, network: Network, bundle_of_link: Ints) -> None:
-        self.network = network
-        self.bundle_of_link = bundle_of_link
-        self.widths = np.bincount(bundle_of_link)
-        self.bandwidth: Floats = np.bincount(bundle_of_link, network.bandwidth).astype(float)
-        narrowest = np.full(len(self.widths), np.inf)
-        np.minimum.at(narrowest, bundle_of_link, network.bandwidth)
-        links = np.flatnonzero(network.bandwidth == narrowest[bundle_of_link])
-        self.is_even = len(links) == len(bundle_of_link)
-        self.narrowest_link = np.full(len(self.widths), len(bundle_of_link))
-        np.minimum.at(self.narrowest_link, bundle_of_link[links], links)
-        self.kind = network.kind[self.narrowest_link]
+    of_link: ShortInts
+    bandwidth: Floats
+    kind: Kinds
+
+
+def narrow_kinds(network: Network) -> Kinds:
+    """By link, its kind in as few bytes as will do."""
+    return network.kind.astype(np.min_scalar_type(len(network.kind_names)))
+
+
+class Router:
+    """Finds routes over bundles."""
+
+    batch: int | None = None  # how many routes it is best asked for at once, if not for all
+
+    def __init__(self, network: Network, bundles: Bundles) -> None:
+        self.network, self.bundles = network, bundles
+        self.bundle_of_link, self.bandwidth, self.kind = bundles
         self.stranded: Flags = np.zeros(len(network.names), bool)  # by node: it must be relayed
+
+    @cached_property
+    def widths(self) -> Ints:
+        """By bundle, how many links it has."""
+        return np.bincount(self.bundle_of_link)
+
+    @cached_property
+    def narrowest_link(self) -> Ints:
+        """By bundle, the first of its narrowest links."""
+        bundle, bandwidth = self.bundle_of_link, self.network.bandwidth
+        least, first = np.full(len(self.kind), np.inf), np.full(len(self.kind), len(bundle))
+        np.minimum.at(least, bundle, bandwidth)
+        links = np.flatnonzero(bandwidth == least[bundle])
+        np.minimum.at(first, bundle[links], links)
+        return first
 
     def routes(self, pairs: Ints) -> Routes:
         """The route of each row of (source node, destination node)."""
@@ -141,7 +164,8 @@ class SearchRouter(Router):
     """Works on every network. Each link is a bundle of its own."""
 
     def __init__(self, network: Network, seed: int | None) -> None:
-        super().__init__(network, np.arange(len(network.tail)))
+        links, kind = np.arange(len(network.tail), dtype=np.int32), narrow_kinds(network)
+        super().__init__(network, Bundles(links, network.bandwidth.astype(float), kind))
         toll = network.is_kind("pcie").astype(np.int64)
         self._graph = graph_of(network.tail, network.head, toll, network.latency, network.forwards)
         self._seed = SPREAD if seed is None else seed

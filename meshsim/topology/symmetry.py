@@ -31,8 +31,8 @@ def orbits(network: Network, groups: Ints) -> tuple[Ints, Ints]:
     tail = np.append(network.tail, np.repeat(group_nodes, groups.shape[1]))
     head = np.append(network.head, groups)
     columns = [each.view(np.int64) for each in (network.bandwidth, network.nominal)]
-    columns += [network.latency.view(np.int64), network.kind]
-    flavour = _hashed(*columns, forwards[network.tail], forwards[network.head])
+    columns.append(network.latency.view(np.int64))
+    flavour = _hashed(*columns, network.kind, forwards[network.tail], forwards[network.head])
     flavour = np.append(flavour, np.zeros(groups.size, np.uint64))
     orbit = np.arange(len(tail))
     for part in _levels(network, groups):

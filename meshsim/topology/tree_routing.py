@@ -5,13 +5,16 @@ merged. What is left of a cluster is one tree, and a star for each NVLink switch
 a route is a walk up and down, and the load of all pairs comes from counting devices.
 """
 
-import numpy as np
+from typing import Any, NamedTuple
 
-from meshsim.topology.network import Flags, Floats, Ints, Network
-from meshsim.topology.routing import Router, empty_routes, graph_of
+import numpy as np
+from numpy.typing import NDArray
+
+from meshsim.topology.network import Flags, Floats, Ints, Network, ShortInts
+from meshsim.topology.routing import Bundles, Router, empty_routes, narrow_kinds
+from meshsim_kernels.loads import Kinds
 from meshsim_kernels.routes import Routes
-from meshsim_kernels.search import explore, new_search
-from meshsim_kernels.trees import Tree, find_tree_routes, load_tree_pairs
+from meshsim_kernels.trees import Tree, add_fingerprints, find_tree_routes, load_tree_pairs
 
 _MAX_DEPTH = 16
 # Unequal links of a bundle may be unable to all fill at once. Up to this many devices times links,
@@ -22,8 +25,10 @@ _SEARCHED_IF_UNEVEN = 2**24
 class TreeRouter(Router):
     """Each bundle is all the links in one direction between two merged nodes."""
 
-    def __init__(self, network: Network, bundle_of_link: Ints, tree: Tree) -> None:
-        super().__init__(network, bundle_of_link)
+    batch = 2**15  # their links stay in the processor's cache
+
+    def __init__(self, network: Network, bundles: Bundles, tree: Tree) -> None:
+        super().__init__(network, bundles)
         self._tree = tree
         self._longest_path = 2 * int(tree.depth.max())
 
@@ -54,80 +59,123 @@ class TreeRouter(Router):
         return load, self._longest_latency(groups)
 
 
-def _merge_twins(network: Network) -> Ints:
+class _Edges(NamedTuple):
+    """The edges between merged nodes. Bundles 2e and 2e + 1 are the two directions of edge e."""
+
+    low: ShortInts
+    high: ShortInts
+    kind: Kinds
+    of_cable: ShortInts  # by edge of the network, the one that it is merged into
+    descends: Flags  # and whether its first link runs from high to low
+
+
+def _merge_twins(network: Network) -> ShortInts:
     """By node, the first switch with the same neighbours. Devices and reducers stay apart."""
-    nodes = len(network.names)
-    keys = np.random.default_rng(0).integers(1, 2**64, (2, nodes), np.uint64)
-    flavour = network.latency.view(np.uint64) * np.uint64(1021) + network.kind.astype(np.uint64)
-    fingerprint = np.zeros(nodes, np.uint64)
-    scrambled = (flavour ^ (flavour >> np.uint64(29))) * keys[1, network.head]
-    np.add.at(fingerprint, network.tail, keys[0, network.head] + scrambled)
-    merged = np.arange(nodes)
+    fingerprint = np.zeros(len(network.names), np.uint64)
+    kind, latency_bits = network.kind.astype(np.int32, copy=False), network.latency.view(np.int64)
+    add_fingerprints(network.tail, network.head, kind, latency_bits, fingerprint)
+    merged = np.arange(len(fingerprint), dtype=np.int32)
     switches = merged[network.devices :][~network.reduces[network.devices :]]
-    _, first, twin = np.unique(fingerprint[switches], return_index=True, return_inverse=True)
-    merged[switches] = switches[first][twin]
+    order = np.argsort(fingerprint[switches])
+    switches = switches[order]
+    begins = _begins(fingerprint[switches])
+    first = np.minimum.reduceat(switches, np.flatnonzero(begins))
+    merged[switches] = first[np.cumsum(begins) - 1]
     return merged
+
+
+def _begins(ordered: NDArray[Any]) -> Flags:
+    """Where each run of equal values begins."""
+    begins = np.ones(len(ordered), bool)
+    begins[1:] = ordered[1:] != ordered[:-1]
+    return begins
+
+
+def _merged_edges(network: Network) -> _Edges:
+    merged = _merge_twins(network)
+    tail, head = merged[network.tail[::2]], merged[network.head[::2]]
+    low, high, descends = np.minimum(tail, head), np.maximum(tail, head), tail > head
+    keys = low * np.int64(len(merged))
+    keys += high
+    order = np.argsort(keys, kind="stable")
+    begins, of_cable = _begins(keys[order]), np.empty_like(low)
+    of_cable[order] = np.cumsum(begins, dtype=np.int32) - 1
+    first = order[begins]
+    kind = narrow_kinds(network)[::2][first]
+    return _Edges(low[first], high[first], kind, of_cable, descends)
 
 
 def tree_router(network: Network) -> TreeRouter | None:
     """The router for this network, or None if it is not a tree with stars."""
-    nodes, devices = len(network.names), network.devices
-    if not (network.duplex and len(network.tail) and network.forwards[devices:].all()):
+    if not (network.duplex and len(network.tail) and network.forwards[network.devices :].all()):
         return None
-    merged = _merge_twins(network)
-    tail, head = merged[network.tail], merged[network.head]
-    keys = np.minimum(tail, head)[::2] * nodes + np.maximum(tail, head)[::2]
-    keys, first, edge = np.unique(keys, return_index=True, return_inverse=True)
-    low, high = np.divmod(keys, nodes)  # bundle 2e runs from low to high
-    kind = network.kind[::2][first]
-    if high.min() < devices or (kind[edge] != network.kind[::2]).any():
+    edges = _merged_edges(network)
+    if (
+        edges.high.min() < network.devices
+        or (edges.kind[edges.of_cable] != network.kind[::2]).any()
+    ):
         return None
+    if (found := _tree_of(network, edges)) is None:
+        return None
+    tree, flipped = found
+    # Turn the bundles that point down the tree around, so that `up + 1` always leads down.
+    of_link = np.empty(len(network.tail), np.int32)
+    of_link[::2] = 2 * edges.of_cable + (edges.descends != flipped[edges.of_cable])
+    of_link[1::2] = of_link[::2] ^ 1
+    bandwidth = np.zeros(2 * len(flipped))
+    np.add.at(bandwidth, of_link, network.bandwidth)
+    np.maximum.at(tree.latency, edges.of_cable, network.latency[::2])
+    router = TreeRouter(network, Bundles(of_link, bandwidth, np.repeat(edges.kind, 2)), tree)
+    if network.devices * len(of_link) > _SEARCHED_IF_UNEVEN:
+        return router
+    is_even = (network.bandwidth == network.bandwidth[router.narrowest_link][of_link]).all()
+    return router if is_even else None
 
+
+def _tree_of(network: Network, edges: _Edges) -> tuple[Tree, Flags] | None:
+    """The tree, with its latencies at zero; and by edge, whether its high end is the child."""
+    nodes, devices, low, high = len(network.names), network.devices, edges.low, edges.high
     has_switch_neighbour = np.zeros(nodes, bool)
     has_switch_neighbour[low[low >= devices]] = has_switch_neighbour[high[low >= devices]] = True
     is_spoke = ~has_switch_neighbour[high] & has_switch_neighbour.any()
-    is_pcie = network.is_kind("pcie")[::2][first]
+    is_pcie = edges.kind == network.kind_code("pcie")
     # A slot whose NIC has lost its cable leads nowhere, and its device has no branch.
     spokes, branches = np.flatnonzero(is_spoke & ~is_pcie), np.flatnonzero(~is_spoke)
-    star, spoke = np.full(nodes, -1), np.full(nodes, -1)
-    star[low[spokes]] = star[high[spokes]] = high[spokes]
-    spoke[low[spokes]] = 2 * spokes
-    branch_count = np.bincount(low[branches], minlength=nodes)[:devices]
+    star, spoke, parent, up = np.full((4, nodes), -1, np.int32)
+    served, hub = low[spokes], high[spokes]
+    star[served] = star[hub] = hub
+    spoke[served] = 2 * spokes
+    stray = spoke[low[is_spoke]] < 0
+    low, high = low[branches], high[branches]
+    branch_count = np.bincount(low[low < devices], minlength=devices)
     if (
         ((branch_count != 1) & ((branch_count > 1) | (spoke[:devices] < 0))).any()
         or np.count_nonzero(spoke >= 0) != len(spokes)
-        or network.forwards[low[spokes]].any()
+        or network.forwards[served].any()
         # A star must beat the tree even between two devices that hang from one switch.
-        or (spoke[low[is_spoke]] < 0).any()
-        or not is_pcie[branches][spoke[low[branches]] >= 0].all()
+        or stray.any()
+        or not is_pcie[branches][spoke[low] >= 0].all()
+        or (depth := _depths(low, high, nodes)) is None
     ):
         return None
-
-    depth = _depths(low[branches], high[branches], nodes)
-    if depth is None:
-        return None
-    hangs_low = depth[low[branches]] > depth[high[branches]]
-    child = np.where(hangs_low, low[branches], high[branches])
-    parent, up = np.full(nodes, -1), np.full(nodes, -1)
-    parent[child] = low[branches] + high[branches] - child
-    up[child] = 2 * branches
-    # Turn the bundles that point down the tree around, so that `up + 1` always leads down.
-    flipped = np.zeros(len(keys), bool)
+    hangs_low = depth[low] > depth[high]
+    child = np.where(hangs_low, low, high)
+    parent[child], up[child] = np.where(hangs_low, high, low), 2 * branches
+    flipped = np.zeros(len(is_spoke), bool)
     flipped[branches[~hangs_low]] = True
-    edge_of_link = np.repeat(edge, 2)
-    bundle_of_link = 2 * edge_of_link + ((tail > head) != flipped[edge_of_link])
-    latency = np.zeros(2 * len(keys))
-    np.maximum.at(latency, bundle_of_link, network.latency)
-    router = TreeRouter(network, bundle_of_link, Tree(parent, depth, up, star, spoke, latency))
-    return router if router.is_even or devices * len(tail) > _SEARCHED_IF_UNEVEN else None
+    return Tree(parent, depth, up, star, spoke, np.zeros(len(flipped))), flipped
 
 
-def _depths(low: Ints, high: Ints, nodes: int) -> Ints | None:
+def _depths(low: ShortInts, high: ShortInts, nodes: int) -> ShortInts | None:
     """Each node's distance from a root, if the edges make one shallow tree."""
-    tail, head = np.concatenate([low, high]), np.concatenate([high, low])
-    graph = graph_of(tail, head, np.zeros_like(tail), np.zeros(len(tail)), np.ones(nodes, bool))
-    search = new_search(graph)
-    explore(graph, search, 0, int(high.max()))
-    depth: Ints = search.depth[0].copy()
-    is_tree = depth[tail].min() >= 0 and np.count_nonzero(depth >= 0) == len(low) + 1
-    return depth if is_tree and depth.max() <= _MAX_DEPTH else None
+    depth, reached, edges = np.full(nodes, -1, np.int32), np.zeros(nodes, bool), len(low)
+    frontier = high.max(keepdims=True)
+    for level in range(_MAX_DEPTH + 1):
+        depth[frontier], reached[frontier] = level, True
+        if not len(low):
+            return depth if np.count_nonzero(reached) == edges + 1 else None
+        from_low, from_high = reached[low], reached[high]
+        frontier = np.append(high[from_low & ~from_high], low[from_high & ~from_low])
+        further = ~(from_low | from_high)
+        low, high = low[further], high[further]
+    return None

@@ -54,3 +54,16 @@ def test_a_failed_uplink_sets_only_its_own_pod_apart():
 def test_groups_that_each_fill_a_pod_are_alike():
     stands_for = orbits(rails()._network, GROUPS["blocks"])[1]
     assert stands_for[stands_for > 0].tolist() == [16] * 4
+
+
+@pytest.mark.parametrize("name", ["fat tree", "ragged fat tree", "dragonfly", "failed NVLink"])
+def test_a_route_does_not_depend_on_the_one_before(name):
+    router = DAMAGED[name]()._search_router
+    nodes = np.r_[8:20, 64:68]  # the last are switches
+    pairs = routing.pairs_of(nodes[:, None], nodes)
+    together = router.routes(pairs)
+    for i, pair in enumerate(pairs):
+        alone, own = router.routes(pair[None]), slice(*together.starts[i : i + 2])
+        assert together.latency[i] == alone.latency[0]
+        assert together.links[own].tolist() == alone.links[: alone.starts[1]].tolist()
+        assert together.shares[own].tolist() == alone.shares[: alone.starts[1]].tolist()
