@@ -7,13 +7,17 @@ a hash of the seed and the two ends picks one.
 
 import itertools
 from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from meshsim.errors import TopologyError
-from meshsim.topology.network import Flags, Floats, Ints, Network
+from meshsim.topology.network import Flags, Floats, Ints, Network, ShortInts
+from meshsim.topology.network import place_among_equals as place_among_equals
+from meshsim.topology.symmetry import orbits
 from meshsim_kernels.capacity import weigh_paths
-from meshsim_kernels.loads import add_loads
+from meshsim_kernels.loads import Kinds, add_loads
 from meshsim_kernels.routes import SPREAD, Routes, Torus, find_routes
 from meshsim_kernels.search import Graph, explore, load_all_pairs, new_search
 
@@ -22,6 +26,7 @@ MAX_LISTED_PAIRS = 2**25  # of an all-pairs exchange that is routed pair by pair
 MAX_SEARCHED_LINKS = 2**32  # sources times links, for one that is routed source by source
 FEW_PAIRS = 2**12  # up to here, an all-pairs exchange is always routed pair by pair
 _BATCH = 2**18
+_FEW_SOURCES = 2**9  # searching from this many is as quick as finding which are alike
 
 
 class RoutingLimitError(TopologyError):
@@ -46,22 +51,43 @@ def pairs_of(src: np.typing.ArrayLike, dst: np.typing.ArrayLike) -> Ints:
     return np.stack(np.broadcast_arrays(src, dst), axis=-1).reshape(-1, 2)
 
 
-class Router:
-    """Finds routes over *bundles*: sets of links that act as one, with all their bandwidth."""
+class Bundles(NamedTuple):
+    """Sets of links that act as one, with all their bandwidth."""
 
-    def __init__(self, network: Network, bundle_of_link: Ints) -> None:
-        self.network = network
-        self.bundle_of_link = bundle_of_link
-        self.widths = np.bincount(bundle_of_link)
-        self.bandwidth: Floats = np.bincount(bundle_of_link, network.bandwidth).astype(float)
-        narrowest = np.full(len(self.widths), np.inf)
-        np.minimum.at(narrowest, bundle_of_link, network.bandwidth)
-        links = np.flatnonzero(network.bandwidth == narrowest[bundle_of_link])
-        self.is_even = len(links) == len(bundle_of_link)
-        self.narrowest_link = np.full(len(self.widths), len(bundle_of_link))
-        np.minimum.at(self.narrowest_link, bundle_of_link[links], links)
-        self.kind = network.kind[self.narrowest_link]
+    of_link: ShortInts
+    bandwidth: Floats
+    kind: Kinds
+
+
+def narrow_kinds(network: Network) -> Kinds:
+    """By link, its kind in as few bytes as will do."""
+    return network.kind.astype(np.min_scalar_type(len(network.kind_names)))
+
+
+class Router:
+    """Finds routes over bundles."""
+
+    batch: int | None = None  # how many routes it is best asked for at once, if not for all
+
+    def __init__(self, network: Network, bundles: Bundles) -> None:
+        self.network, self.bundles = network, bundles
+        self.bundle_of_link, self.bandwidth, self.kind = bundles
         self.stranded: Flags = np.zeros(len(network.names), bool)  # by node: it must be relayed
+
+    @cached_property
+    def widths(self) -> Ints:
+        """By bundle, how many links it has."""
+        return np.bincount(self.bundle_of_link)
+
+    @cached_property
+    def narrowest_link(self) -> Ints:
+        """By bundle, the first of its narrowest links."""
+        bundle, bandwidth = self.bundle_of_link, self.network.bandwidth
+        least, first = np.full(len(self.kind), np.inf), np.full(len(self.kind), len(bundle))
+        np.minimum.at(least, bundle, bandwidth)
+        links = np.flatnonzero(bandwidth == least[bundle])
+        np.minimum.at(first, bundle[links], links)
+        return first
 
     def routes(self, pairs: Ints) -> Routes:
         """The route of each row of (source node, destination node)."""
@@ -138,7 +164,8 @@ class SearchRouter(Router):
     """Works on every network. Each link is a bundle of its own."""
 
     def __init__(self, network: Network, seed: int | None) -> None:
-        super().__init__(network, np.arange(len(network.tail)))
+        links, kind = np.arange(len(network.tail), dtype=np.int32), narrow_kinds(network)
+        super().__init__(network, Bundles(links, network.bandwidth.astype(float), kind))
         toll = network.is_kind("pcie").astype(np.int64)
         self._graph = graph_of(network.tail, network.head, toll, network.latency, network.forwards)
         self._seed = SPREAD if seed is None else seed
@@ -182,27 +209,36 @@ class SearchRouter(Router):
         return load, self._longest_latency(groups)
 
     def _all_pairs_by_source(self, groups: Ints) -> tuple[Floats, float]:
-        if groups.size * len(self.bandwidth) > MAX_SEARCHED_LINKS:
+        """Search from one of each set of like sources, and even the load out among like links."""
+        orbit, stands_for = np.arange(len(self.bandwidth)), np.ones(groups.shape, np.int64)
+        if groups.size > _FEW_SOURCES:
+            orbit, stands_for = orbits(self.network, groups)
+        if (sources := np.count_nonzero(stands_for)) * len(orbit) > MAX_SEARCHED_LINKS:
             raise RoutingLimitError(
-                f"this network is no tree of switches, so each of {groups.size:,} devices would "
-                f"search {len(self.bandwidth):,} links. The limit is {MAX_SEARCHED_LINKS:,} in all."
+                f"this network is no tree of switches, so each of {sources:,} devices would "
+                f"search {len(orbit):,} links. The limit is {MAX_SEARCHED_LINKS:,} in all."
             )
-        load, latency = self._weighted_by(self.bandwidth, groups)
+
+        def weighted_by(bandwidth: Floats) -> tuple[Floats, float]:
+            load, latency = self._search_from(groups, stands_for, bandwidth)
+            return np.bincount(orbit, load)[orbit] / np.bincount(orbit)[orbit], latency
+
+        load, latency = weighted_by(self.bandwidth)
         if (nominal := self.network.slowed_from) is not None:
             # As in `weigh_paths`, a degraded link brings no relief to the others.
-            as_built = self._weighted_by(nominal, groups)[0]
-            load = np.maximum(load, as_built * self.bandwidth / nominal)
+            load = np.maximum(load, weighted_by(nominal)[0] * self.bandwidth / nominal)
         return load, latency
 
-    def _weighted_by(self, bandwidth: Floats, groups: Ints) -> tuple[Floats, float]:
+    def _search_from(self, groups: Ints, amounts: Ints, bandwidth: Floats) -> tuple[Floats, float]:
         """A search can multiply bandwidths along a path, but cannot take their minimum.
 
         That comes to the same where tied paths differ in the width of one link.
         """
         graph = self._graph._replace(weight=bandwidth / np.exp(np.log(bandwidth).mean()))
         load, search = np.zeros(len(bandwidth)), new_search(graph)
-        wanted, rows = np.zeros(len(self.network.names), bool), np.array(groups)
-        return load, max(load_all_pairs(graph, search, row, wanted, load) for row in rows)
+        wanted = np.zeros(len(self.network.names), bool)
+        rows = zip(np.array(groups, order="C"), amounts, strict=True)
+        return load, max(load_all_pairs(graph, search, *row, wanted, load) for row in rows)
 
     def _is_whole_torus(self) -> bool:
         network = self.network
@@ -259,15 +295,3 @@ class SearchRouter(Router):
             if hops.min() < 0:
                 return src, int(among[hops.argmin()])
         return None
-
-
-def place_among_equals(keys: Ints) -> Ints:
-    """How many equal keys come before each.
-
-    >>> place_among_equals(np.array([7, 3, 7, 7, 3])).tolist()
-    [0, 0, 1, 2, 1]
-    """
-    order = np.argsort(keys, kind="stable")
-    places = np.empty_like(order)
-    places[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return places
