@@ -53,7 +53,8 @@ def _over_direct_links(request: Request) -> Ints:
         network = request._required_topology()._network
         rank_of = np.full(len(network.names), -1)
         rank_of[request.members] = np.arange(request.ranks)
-        tail, head = rank_of[network.tail], rank_of[network.head]
+        direct = (network.tail < network.devices) & (network.head < network.devices)
+        tail, head = rank_of[network.tail[direct]], rank_of[network.head[direct]]
         inside = (tail >= 0) & (head >= 0)
         links = np.zeros((request.ranks, request.ranks), np.int64)
         np.add.at(links, (tail[inside], head[inside]), 1)
