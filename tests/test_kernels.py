@@ -113,6 +113,7 @@ def run(script, **options):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_kernels_work_after_a_fork_and_after_the_main_thread_ends():
     script = """
         import multiprocessing, threading

@@ -218,8 +218,8 @@ def test_collectives_match_jax(jax):
 
 
 def reduction_case(dtype, op):
-    """Each compiles a kernel, so a quick run has the sum of every dtype, and every op of two."""
-    is_quick = op == "sum" or dtype in ("int32", "float32")
+    """Each compiles a kernel, so a quick run has the sum of a few dtypes, and every op of one."""
+    is_quick = dtype == "float32" or (op == "sum" and dtype in ("int32", "bfloat16", "float16"))
     return pytest.param(dtype, op, marks=() if is_quick else pytest.mark.slow)
 
 

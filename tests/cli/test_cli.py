@@ -44,6 +44,7 @@ def test_the_main_job_checks_values_and_reports_the_estimate(run, collective):
     "options",
     ["-d bfloat16 --algorithm ring", "-d int8 -o prod", "-d complex64 -o mean", "-d bool"],
 )
+@pytest.mark.slow
 def test_other_dtypes_and_reductions_check_out(run, options):
     out = run(f"collective all_reduce {ON} --axis tp,dp -e 2K {options}")
     assert "predicted, not measured" in out

@@ -77,6 +77,7 @@ def test_a_file_of_one_host_grows_to_the_ranks_and_takes_a_machines_gpus(run):
     assert out["predicted_time"] == ms.compute.estimate(kernel, ms.hardware("dgx-a100")).time
 
 
+@pytest.mark.slow
 def test_synthesize_reports_and_its_file_runs_on_data(run):
     ms.topology.ring(4).degrade(0, 1, 0.1).save("ring.json")
     out, err = run("synthesize all_gather 64M --hardware ring.json -o made.xml")

@@ -308,6 +308,7 @@ def test_a_killed_rank():
     assert ms.spmd(program, 3, faults=[Kill(0, call=4)]) == [None, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_call_site_in_a_notebook_is_its_cell(tmp_path):
     cell = "import meshsim as ms\nms.spmd(lambda comm: comm.rank or comm.barrier(), 2)"
     script = f"import IPython; IPython.InteractiveShell.instance().run_cell({cell!r}, True)"
