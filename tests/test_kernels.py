@@ -164,3 +164,16 @@ def test_importing_meshsim_loads_nothing_heavy():
 
 def test_every_public_name_loads():
     assert [name for name in ms.__all__ if getattr(ms, name) is None] == []
+
+
+def test_a_kernels_first_call_keeps_none_of_its_callers_arrays_alive():
+    script = """
+        import gc, weakref
+        def first_call():
+            x = ms.shard(np.ones(8, "float32"), ms.Mesh({"x": 2}), ms.P("x"))
+            np.asarray(ms.all_reduce(x, "x"))
+            return weakref.ref(x)
+        gc.disable()
+        print(first_call()())
+    """
+    assert run(script) == ["None"]

@@ -1,9 +1,10 @@
 """How kernels are compiled: without the GIL, on first use, and cached on disk."""
 
 import contextlib
+import gc
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -31,6 +32,22 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+@contextlib.contextmanager
+def _leaving_no_cycles() -> Iterator[None]:
+    """Numba's own caught exceptions lie in cycles, and hold the frames of all its callers.
+
+    Their arrays would live on, and a trace would show more memory on a kernel's first use.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()  # so that they all stay in the youngest generation, which is quick to collect
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
+
+
 def kernel(function: Function, variant: str = "", allocates: bool = True) -> Function:
     """Compile a function that Python calls.
 
@@ -39,6 +56,7 @@ def kernel(function: Function, variant: str = "", allocates: bool = True) -> Fun
     """
     function.__qualname__ = f"{function.__name__}.{variant}.{_SOURCES:08x}"
     compiled = numba.njit(nogil=True, error_model="numpy", _nrt=allocates)(function)
+    compiled.compile = _leaving_no_cycles()(compiled.compile)
     # With no writable folder for the cache, each process compiles for itself.
     with contextlib.suppress(RuntimeError):
         compiled.enable_caching()

@@ -101,7 +101,7 @@ def _note_collection(phase: str, details: object) -> None:
 def _collector(collect: Callable[[int], int]) -> Callable[..., int]:
     def collect_and_log(generation: int = 2) -> int:
         found = collect(generation)
-        if gpu := GPU.get(None):
+        if generation and (gpu := GPU.get(None)):  # not when a kernel is first loaded
             gpu.release_garbage()
         return found
 
