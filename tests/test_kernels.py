@@ -170,8 +170,9 @@ def test_a_kernels_first_call_keeps_none_of_its_callers_arrays_alive():
     script = """
         import gc, weakref
         def first_call():
-            x = ms.shard(np.ones(8, "float32"), ms.Mesh({"x": 2}), ms.P("x"))
-            np.asarray(ms.all_reduce(x, "x"))
+            pieces = np.ones((2, 8), "float32")
+            x = ms.from_shards(pieces, ms.Mesh({"x": 2}), ms.P(unreduced={"x"}))
+            ms.all_reduce(x, "x")
             return weakref.ref(x)
         gc.disable()
         print(first_call()())
