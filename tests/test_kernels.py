@@ -166,7 +166,8 @@ def test_every_public_name_loads():
     assert [name for name in ms.__all__ if getattr(ms, name) is None] == []
 
 
-def test_a_kernels_first_call_keeps_none_of_its_callers_arrays_alive():
+@pytest.mark.slow
+def test_a_kernels_first_call_keeps_none_of_its_callers_arrays_alive(tmp_path):
     script = """
         import gc, weakref
         def first_call():
@@ -177,4 +178,4 @@ def test_a_kernels_first_call_keeps_none_of_its_callers_arrays_alive():
         gc.disable()
         print(first_call()())
     """
-    assert run(script) == ["None"]
+    assert run(script, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}) == ["None"]
