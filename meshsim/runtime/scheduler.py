@@ -17,7 +17,7 @@ from typing import Any
 
 from meshsim.errors import DeadlockError, MeshsimError
 from meshsim.runtime import threads
-from meshsim.runtime.traps import Trap
+from meshsim.runtime.traps import Trap, is_asleep
 from meshsim.runtime.turns import OWN, Stopped, Turn
 from meshsim.runtime.waits import GRACE_SECONDS, Waits
 
@@ -225,8 +225,10 @@ class Scheduler:
     def _look_at(self, turn: Turn) -> float:
         """Take the turn from a thread that is blocked in C, or have a busy one share it."""
         self._watch.look(self._stint)
+        # Asking lets the thread run on. A frame held meanwhile would free its tensors late.
+        sleeps = bool(self._watch.looks and turn.thread and is_asleep(turn.thread))
         if self._watch.looks and turn.trap and (frame := threads.frame_of(turn)):
-            if self._watch.is_blocked(turn, frame) and threads.can_be_left(turn, frame):
+            if self._watch.is_blocked(frame, sleeps) and threads.can_be_left(turn, frame):
                 turn.trap.set(frame)
                 if self._watch.is_at(threads.frame_of(turn)):  # so it cannot miss the trap
                     self._waits.away.add(turn)

@@ -14,7 +14,6 @@ from types import FrameType
 
 import meshsim_kernels
 from meshsim.errors import MeshsimError
-from meshsim.runtime.traps import is_asleep
 from meshsim.runtime.turns import Stopped, Turn
 from meshsim.support.sites import PACKAGE
 
@@ -93,10 +92,10 @@ class Watch:
         self.looks = self.looks + 1 if stint == self._stint else 0
         self._stint = stint
 
-    def is_blocked(self, turn: Turn, frame: FrameType) -> bool:
+    def is_blocked(self, frame: FrameType, is_asleep: bool) -> bool:
         """Whether it has been asleep at one instruction for several looks."""
         cpu_time, now = time.process_time(), time.monotonic()
-        if self.is_at(frame) and turn.thread and is_asleep(turn.thread):
+        if self.is_at(frame) and is_asleep:
             self._still += 1 if cpu_time - self._cpu_time < (now - self._time) / 4 else _BUSY_LOOK
         else:
             self._still = 0

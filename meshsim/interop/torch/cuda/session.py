@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from types import FrameType
 
 import torch
-import torch.utils.flop_counter  # imported by a rank, it would keep that rank's tensors alive
 
 from meshsim.interop.torch.cuda import (
     autocast,
