@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -9,6 +10,9 @@ from hypothesis import settings
 # JAX reads this when it starts, and the tests that compare with it need up to 12 devices.
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=12"
 os.environ["JAX_PLATFORMS"] = "cpu"
+
+# Numba's compiler and torch make millions of objects, which Python would walk again and again.
+gc.set_threshold(50_000, 20, 100)
 
 # A shell's background job ignores Ctrl-C, and the tests that press it would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
