@@ -14,6 +14,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
+from meshsim_kernels.garbage import collector_paused
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Ints: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
@@ -38,14 +40,11 @@ def _leaving_no_cycles() -> Iterator[None]:
 
     Their arrays would live on, and a trace would show more memory on a kernel's first use.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()  # so that they all stay in the youngest generation, which is quick to collect
-    try:
-        yield
-    finally:
-        gc.collect(0)
-        if was_enabled:
-            gc.enable()
+    with collector_paused():  # so that they stay in the youngest generation, which is quick
+        try:
+            yield
+        finally:
+            gc.collect(0)
 
 
 def kernel(function: Function, variant: str = "", allocates: bool = True) -> Function:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -165,6 +165,26 @@ def _number(text: str, option: str, example: str) -> int:
     except ValueError:
         message = f"{text.strip()!r} is not a whole number. Write it like {example}."
         raise click.BadParameter(message, param_hint=option) from None
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def narrowing_options(names: Sequence[str]) -> Callable[[Command], Command]:
+    """A flag for each of a search's choices, which takes the numbers to try."""
+    return _all_of(
+        *(click.option(_flag(name), metavar="N[,N]", help="Try only these.") for name in names)
+    )
+
+
+def pop_narrowed(given: dict[str, Any], names: Sequence[str]) -> dict[str, list[int]]:
+    """Take those flags out of a command's arguments, and read the ones that were used."""
+    return {
+        name: [_number(each, _flag(name), "1,2") for each in text.split(",")]
+        for name in names
+        if (text := given.pop(name)) is not None
+    }
 
 
 def extents_of(text: str, option: str, example: str) -> tuple[int, ...]:

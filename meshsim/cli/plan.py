@@ -30,10 +30,6 @@ _DAY, _HOUR = 86400, 3600
 _SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "g": "e9", "t": "e12"}
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def _tokens(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
@@ -47,20 +43,13 @@ def _tokens(context: click.Context, option: click.Parameter, text: str | None) -
     raise click.BadParameter(f"{text!r} is not a number of tokens, such as 15T, 300B or 1e12.")
 
 
-def _narrowing_options(command: options.Command) -> options.Command:
-    flags = (
-        click.option(_flag(name), metavar="N[,N]", help="Try only these.") for name in _NARROWED
-    )
-    return options._all_of(*flags)(command)
-
-
 @click.command()
 @click.argument("model")
 @options.machine_options
 @click.option("--batch", type=int, required=True, help="Sequences in one step.")
 @click.option("--seq", type=int, required=True, help="Tokens in one sequence.")
 @click.option("--top", type=click.IntRange(1), default=5, show_default=True, help="Plans to show.")
-@_narrowing_options
+@options.narrowing_options(_NARROWED)
 @click.option("--recompute", metavar="HOW[,HOW]", help="Of none, selective and full.")
 @click.option("--schedule", metavar="NAME[,NAME]", help="Of 1f1b, gpipe, zero_bubble and dualpipe.")
 @click.option("--order", metavar="pp,dp,tp", help="The axes, outermost first. Default: the best.")
@@ -98,9 +87,7 @@ def plan(
     for name in ("recompute", "schedule"):
         if (text := rest.pop(name)) is not None:
             given[name] = [each.strip() for each in text.split(",")]
-    for name in _NARROWED:
-        if (text := rest.pop(name)) is not None:
-            given[name] = [options._number(each, _flag(name), "1,2") for each in text.split(",")]
+    given |= options.pop_narrowed(rest, _NARROWED)
     if (topology := options.topology_of(**rest)) is None:
         raise click.UsageError("plan needs --hardware NAME. `meshsim hardware` lists the names.")
 

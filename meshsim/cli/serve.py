@@ -10,15 +10,9 @@ from meshsim.cli import options
 from meshsim.cli.statuses import FAILED, INTERRUPTED
 from meshsim.inference.ranking import record_of
 from meshsim.support.tables import text_table
+from meshsim.sweeps.running import SEARCH_INTERRUPTED
 
 _NARROWED = ("dp", "tp", "pp", "ep", "concurrency")
-
-
-def _narrowing_options(command: options.Command) -> options.Command:
-    flags = (
-        click.option(f"--{name}", metavar="N[,N]", help="Try only these.") for name in _NARROWED
-    )
-    return options._all_of(*flags)(command)
 
 
 @click.command()
@@ -32,7 +26,7 @@ def _narrowing_options(command: options.Command) -> options.Command:
 @click.option("--kv-dtype", help="Of the cache. Default: float8 for narrow weights, else --dtype.")
 @click.option("--software", metavar="NAME", help="trtllm, sglang or, by default, vllm.")
 @click.option("--top", type=click.IntRange(1), default=12, show_default=True, help="Rows to show.")
-@_narrowing_options
+@options.narrowing_options(_NARROWED)
 @options.output_option("--csv", "csv_path", help="Also write every point that meets the limits.")
 @options.plot_option("the front")
 @options.json_option
@@ -42,9 +36,7 @@ def serve(
     """Find the best ways to serve MODEL, a name such as llama3-70b or a config.json."""
     names = "input_len", "output_len", "ttft", "tpot", "dtype", "kv_dtype", "software"
     given = {name: rest.pop(name) for name in names}
-    for name in _NARROWED:
-        if (text := rest.pop(name)) is not None:
-            given[name] = [options._number(each, f"--{name}", "1,2") for each in text.split(",")]
+    given |= options.pop_narrowed(rest, _NARROWED)
     if (topology := options.topology_of(**rest)) is None:
         raise click.UsageError("serve needs --hardware NAME. `meshsim hardware` lists the names.")
 
@@ -70,8 +62,7 @@ def _report(found: inference.Ranking, top: int) -> str:
         f"{len(found):,} points fit and meet the limits. These are {len(shown)} of the {len(rows)} "
         "on the front, from the most tokens for each GPU to the most for each user:\n",
         text_table(header, shown, align),
-        *["Interrupted: a better plan may be among those that were not reached."]
-        * found.interrupted,
+        *[SEARCH_INTERRUPTED] * found.interrupted,
         f"\nPoint 1: {found[0].explain()}",
     ]
     return "\n".join(lines)

@@ -6,6 +6,7 @@ from typing import NamedTuple, overload
 
 from meshsim.inference.service import Service
 from meshsim.inference.serving import Serving
+from meshsim.sweeps.running import SEARCH_INTERRUPTED
 from meshsim.sweeps.table import Record, Tabular, View
 from meshsim.units import format_size, format_time
 
@@ -104,7 +105,7 @@ class Ranking(Tabular, Sequence[Serving]):
         if self.closest:
             notes.append(self._nothing_does(self.closest))
         if self.interrupted:
-            notes.append("Interrupted: a better plan may be among those that were not reached.")
+            notes.append(SEARCH_INTERRUPTED)
         return View(_HEADER, rows, ">" * len(_HEADER), notes or ([] if rows else ["No points."]))
 
     def _nothing_does(self, closest: Serving) -> str:

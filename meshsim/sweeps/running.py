@@ -15,6 +15,8 @@ from meshsim.support.progress import REDRAW_SECONDS, ProgressBar
 
 Result = TypeVar("Result")
 
+SEARCH_INTERRUPTED = "Interrupted: a better plan may be among those that were not reached."
+
 _MOST_SUBMITTED = 4096  # at a time, so that a large grid does not flood a scheduler
 
 # A search inside a sweep must pass Ctrl-C on, or the sweep would record its partial result.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import overload
 
 from meshsim.models.parallelism import Parallelism
+from meshsim.sweeps.running import SEARCH_INTERRUPTED
 from meshsim.sweeps.table import Record, Tabular, View
 from meshsim.training import reports
 from meshsim.training.contest import Contest, front_of
@@ -134,7 +135,7 @@ class Ranking(Tabular, Sequence[Step]):
         if self.closest:
             notes.append(self._nothing_fits(self.closest))
         if self.interrupted:
-            notes.append("Interrupted: a better plan may be among those that were not reached.")
+            notes.append(SEARCH_INTERRUPTED)
         align = ">" * 9 + "<<<>>>" + ">" * len(rare)
         return View((*_HEADER, *rare), rows, align, notes or ([] if rows else ["No steps."]))
 

@@ -16,8 +16,8 @@ from meshsim.errors import ShardingError, unknown
 from meshsim.schedules.collectives import check_reduction
 from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
 from meshsim.support.caches import remember
-from meshsim.support.garbage import collector_paused
 from meshsim.units import Quantity, parse_size
+from meshsim_kernels.garbage import collector_paused
 
 OBJECTIVES = ("time", "bytes")
 

@@ -16,12 +16,12 @@ from meshsim.formats.chakra import pairing
 from meshsim.formats.chakra.files import files_of, group_file, listed_groups
 from meshsim.formats.chakra.messages import OWN, Node, Type, read_nodes
 from meshsim.formats.chakra.nodes import Assumptions, in_order, local_work, stream_of
-from meshsim.support.garbage import collector_paused
 from meshsim.topology.network import MAX_DEVICES
 from meshsim.workloads.actions import DELAY, Action, checked_interference
 from meshsim.workloads.program import Draft, Program, within_limit
 from meshsim.workloads.storage import checked_program
 from meshsim.workloads.workload import Workload
+from meshsim_kernels.garbage import collector_paused
 
 
 @collector_paused()

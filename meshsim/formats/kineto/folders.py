@@ -8,7 +8,7 @@ from typing import NamedTuple
 from meshsim.errors import FormatError
 from meshsim.formats.kineto.events import Recording, read_recording
 from meshsim.formats.kineto.matching import RankProfile
-from meshsim.support.garbage import collector_paused
+from meshsim_kernels.garbage import collector_paused
 
 PathLike = str | os.PathLike[str]
 
