@@ -157,6 +157,10 @@ def test_an_install_with_nowhere_to_write_works(private_install):
     assert not list(folder.parent.rglob("*.nbc"))
 
 
+def test_a_first_all_reduce_does_not_wait_for_the_narrow_dtypes():
+    assert run("import sys; job(); print('ml_dtypes' in sys.modules)") == ["False"]
+
+
 def test_importing_meshsim_loads_nothing_heavy():
     script = "import sys, meshsim; print(*{'numba', 'numpy', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script]).strip() == b""

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -121,6 +120,8 @@ def _pending_sum(
 
 def _differ(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.bool_]:
     """By more than rounding: two steps of a narrow float, or half the digits of a wide one."""
+    import ml_dtypes  # slow to import, and only needed here
+
     step, dtype = float(ml_dtypes.finfo(found.dtype).eps), accumulator(found.dtype)
     tolerance = step**0.5 if dtype == found.dtype else 2 * step
     with np.errstate(all="ignore"):
