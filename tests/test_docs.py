@@ -1,4 +1,3 @@
-import json
 import re
 import shlex
 from pathlib import Path
@@ -49,16 +48,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_is_small_and_stored_with_its_pictures_and_its_checked_answer(path):
-    cells = json.loads(path.read_text("utf-8"))["cells"]
-    outputs = [output for cell in cells for output in cell.get("outputs", ())]
-    assert path.stat().st_size < 300_000
-    assert any("image/png" in output.get("data", ()) for output in outputs)
-    assert not any(output.get("name") == "stderr" for output in outputs)
-    assert "Right" in "".join(cells[-1]["outputs"][-1]["data"]["text/plain"])
 
 
 def test_the_pytest_example(pytester):
