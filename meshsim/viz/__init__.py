@@ -1,9 +1,11 @@
 """Plots, on matplotlib.
 
 Each function takes `ax=` and returns the axes that it drew on. None calls `show`, or needs a
-display. Large inputs are summarised, and a note under the plot says how.
+display. Large inputs are summarised, and a note under the plot says how. `explore` has
+plots with controls, for notebooks.
 """
 
+from meshsim.viz import explore
 from meshsim.viz.blocks import sharding
 from meshsim.viz.chunks import animate, schedule
 from meshsim.viz.colors import device_color
@@ -22,6 +24,7 @@ __all__ = [
     "breakdown",
     "calibration",
     "device_color",
+    "explore",
     "front",
     "heatmap",
     "layout",

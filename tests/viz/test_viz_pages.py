@@ -115,7 +115,7 @@ def test_an_estimate_displays_as_a_table_in_which_names_are_text():
 def test_plots_need_no_display_and_open_no_window(tmp_path):
     program = (
         "import sys, meshsim as ms; mesh = ms.Mesh({'x': 2}); mesh._repr_png_();"
-        "assert 'matplotlib.pyplot' not in sys.modules;"
+        "assert not {'matplotlib.pyplot', 'ipywidgets'} & set(sys.modules);"
         "ms.viz.mesh(mesh).figure.savefig('mesh.png')"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=120)

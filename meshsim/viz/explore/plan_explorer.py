@@ -1,0 +1,74 @@
+"""A plan to pick on a search's front, and its timeline and memory."""
+
+from meshsim import inference, training
+from meshsim.errors import FormatError
+from meshsim.units import format_size, format_time
+from meshsim.viz.canvas import axes_for, require
+from meshsim.viz.colors import INK
+from meshsim.viz.explore.rendering import Backdrop, rendered
+from meshsim.viz.explore.widget import Explorer, View, dropdown
+from meshsim.viz.traces import memory, timeline
+from meshsim.viz.training import front
+from meshsim_kernels.garbage import collector_paused
+
+Prediction = training.Step | inference.Serving
+
+_PHASES = [("decode: one more token", "decode"), ("prefill: a batch of prompts", "prefill")]
+
+
+class PlanExplorer(Explorer):
+    """The front with the chosen plan ringed, above that plan's trace."""
+
+    def __init__(self, ranking: training.Ranking | inference.Ranking) -> None:
+        require(ranking, (training.Ranking, inference.Ranking), "explore.plans")
+        self._predictions: list[Prediction] = (
+            [ranking.closest] if ranking.closest else list(ranking.front)
+        )
+        if not self._predictions:
+            raise FormatError("viz.explore.plans needs a plan to show, and this ranking is empty.")
+        self._front = Backdrop(lambda: front(ranking))
+        options = [(_label(each), index) for index, each in enumerate(self._predictions)]
+        controls = {"plan": dropdown("plan", options, 0, "56em")}
+        if isinstance(ranking, inference.Ranking):
+            controls["phase"] = dropdown("phase", _PHASES, "decode", "24em")
+        super().__init__([controls])
+
+    @collector_paused()  # a trace has up to hundreds of thousands of spans
+    def _view(self) -> View:
+        chosen = self._predictions[self.controls["plan"].value]
+        if isinstance(chosen, training.Step):
+            trace = chosen.trace
+            point: tuple[float, float] = chosen.memory.total, chosen.time
+        else:
+            trace = chosen.decode if self.controls["phase"].value == "decode" else chosen.prefill
+            point = chosen.tokens_per_second_per_user, chosen.tokens_per_second_per_gpu
+        ring = self._front.ax.plot(
+            *point, "o", color=INK, fillstyle="none", markersize=15, mew=2, clip_on=False
+        )
+        pictures = [
+            self._front.under(ring),
+            rendered(lambda: timeline(trace)),
+            rendered(lambda: memory(trace, ax=axes_for(None, 9.5, 2.4))),
+        ]
+        return View(_summary(chosen), pictures)
+
+
+def _label(each: Prediction) -> str:
+    if isinstance(each, training.Step):
+        return f"{format_time(each.time)}, {format_size(each.memory.total)}: {each.plan}"
+    return (
+        f"{each.tokens_per_second_per_gpu:,.0f} tokens/s a GPU, "
+        f"{each.tokens_per_second_per_user:,.0f} a user: {each.concurrency:,} at once, {each.plan}"
+    )
+
+
+def _summary(each: Prediction) -> str:
+    if isinstance(each, training.Step):
+        speed = f"A step takes a predicted {format_time(each.time)}, at an MFU of {each.mfu:.1%}."
+    else:
+        speed = (
+            f"The first token takes a predicted {format_time(each.ttft)}, and each later one "
+            f"{format_time(each.tpot)}. Decoding is limited by {each.bound}."
+        )
+    held = f"{format_size(each.memory.total)} of {format_size(each.capacity)}"
+    return f"{speed} The fullest device needs {held}{'' if each.fits else ': it does not fit'}."

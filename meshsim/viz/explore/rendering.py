@@ -1,0 +1,69 @@
+"""Plots as PNG files, quickly enough to follow a control."""
+
+import io
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+from meshsim.viz.canvas import offscreen
+
+_DPI = 100
+_WIDEST_STILL = 1450  # pixels
+
+
+def rendered(plot: Callable[[], Axes]) -> bytes:
+    """A plot as a PNG. It is drawn once, where `savefig` would draw it twice."""
+    return Backdrop(plot).under([])
+
+
+class Backdrop:
+    """A plot that is drawn once, and then copied under marks that move."""
+
+    def __init__(self, plot: Callable[[], Axes]) -> None:
+        with offscreen():
+            self.ax = plot()
+        figure = self.ax.figure
+        assert isinstance(figure, Figure)
+        figure.set(dpi=_DPI, facecolor="white")
+        self.ax.autoscale(False)
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()  # type: ignore[no-untyped-call]
+        self._pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+        self._unmarked = self._pixels.copy()
+
+    def under(self, marks: Iterable[Artist]) -> bytes:
+        """The PNG with these marks, which were added to `ax` and are now taken off it."""
+        self._pixels[:] = self._unmarked
+        for mark in marks:
+            self.ax.draw_artist(mark)
+            mark.remove()
+        return _png(Image.fromarray(self._pixels))
+
+
+def as_one_picture(pictures: Sequence[bytes]) -> bytes:
+    """Several PNGs as one, in rows that wrap."""
+    images = [Image.open(io.BytesIO(picture)) for picture in pictures]
+    corners = []
+    left = top = right = bottom = 0
+    for image in images:
+        if left + image.width > _WIDEST_STILL:
+            left, top = 0, bottom
+        corners.append((left, top))
+        left += image.width
+        right = max(right, left)
+        bottom = max(bottom, top + image.height)
+    page = Image.new("RGB", (right, bottom), "white")
+    for image, corner in zip(images, corners, strict=True):
+        page.paste(image, corner)
+    return _png(page)
+
+
+def _png(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.convert("RGB").save(file, "png", compress_level=3)
+    return file.getvalue()
