@@ -93,8 +93,8 @@ def figures(run: Run, software: Software) -> Figures:
     """By the search's prices, which equal the engine's on one stage."""
     known = run.serving._loop.pool
     service = dataclasses.replace(known.service, software=software)
-    vars(service)["site"] = known.service.site
-    pool = Pool(service, known.plan, known.ranks.site)
+    vars(service)["allocation"] = known.service.allocation
+    pool = Pool(service, known.plan, known.ranks.allocation)
     return Loop(pool, run.serving.concurrency).screened()
 
 

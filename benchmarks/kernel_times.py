@@ -9,6 +9,7 @@ import meshsim as ms
 from meshsim.compute import Attention, Matmul, MemoryBound, calibrate
 from meshsim.compute.kernels import Kernel
 from meshsim.topology import DeviceType
+from meshsim.topology.device import with_fit
 
 MACHINES = {
     "v100": "dgx-1",
@@ -59,4 +60,4 @@ def read(path: Path) -> dict[str, list[Row]]:
 def fit(device: str, rows: list[Row]) -> DeviceType:
     """Calibrate from the data sheet alone, so that no earlier fit leaks in."""
     sheet = L40S if device == "l40s" else ms.hardware(MACHINES[device]).device_type(0)
-    return calibrate(sheet._with_fit(None), [(row.op, row.seconds) for row in rows])
+    return calibrate(with_fit(sheet, None), [(row.op, row.seconds) for row in rows])

@@ -11,7 +11,8 @@ import numpy as np
 
 from meshsim.errors import ShardingError, unknown, whole_number
 from meshsim.runtime.buffers import array_of
-from meshsim.runtime.communicator import Communicator
+from meshsim.runtime.communicator import Communicator, communicator_of, meet, running_communicator
+from meshsim.runtime.endpoint import group_of, rank_of
 from meshsim.runtime.pytrees import map_leaves
 from meshsim.runtime.scalars import Index, as_scalar, is_number, narrowed
 from meshsim.runtime.terms import Array, Terms
@@ -42,7 +43,7 @@ Groups: TypeAlias = Sequence[Sequence[int]] | None
 
 
 def _communicator(call: str, axis_name: Axis, groups: Groups = None) -> Communicator:
-    comm = Communicator._running(f"lax.{call}")[axis_name]
+    comm = running_communicator(f"lax.{call}")[axis_name]
     if groups is None:
         return comm
     listed = tuple(tuple(np.ravel(group).tolist()) for group in groups)
@@ -53,7 +54,7 @@ def _communicator(call: str, axis_name: Axis, groups: Groups = None) -> Communic
         )
     mine = next(group for group in listed if comm.rank in group)
     name = axis_name if isinstance(axis_name, str) else ",".join(axis_name)
-    return Communicator._of(comm._rank, comm._group.subset(mine, name, mine))
+    return communicator_of(rank_of(comm), group_of(comm).subset(mine, name, mine))
 
 
 def _each(call: Callable[[Any], Any], tree: Any) -> Any:
@@ -87,7 +88,7 @@ def psum(x: Any, axis_name: Axis, *, axis_index_groups: Groups = None) -> Any:
     comm = _communicator("psum", axis_name, axis_index_groups)
 
     def total(leaf: Any) -> Any:
-        if type(leaf) in (bool, int, float, complex) and comm._meet(Terms("agree"), leaf):
+        if type(leaf) in (bool, int, float, complex) and meet(comm, Terms("agree"), leaf):
             return leaf * comm.world_size
         return _each(lambda each: comm.all_reduce(_summable(array_of(each, "psum"))), leaf)
 

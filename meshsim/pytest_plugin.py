@@ -57,8 +57,10 @@ class _RankInHand:
     """Fixtures are set up once for all ranks, so this stands for whichever rank uses it."""
 
     def _communicator(self) -> "Communicator":
+        from meshsim.runtime.communicator import running_communicator
+
         caller = "`comm`, which fixtures can keep but not use while they are set up,"
-        return meshsim.Communicator._running(caller)
+        return running_communicator(caller)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

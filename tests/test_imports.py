@@ -1,6 +1,9 @@
-"""No two files import each other, by any path. import-linter checks the layers themselves."""
+"""What files and packages may know of each other. import-linter checks the layers themselves."""
 
 import ast
+import re
+from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 import networkx as nx
@@ -14,9 +17,14 @@ FILES = {
 }
 
 
+@cache
+def tree_of(path):
+    return ast.parse(path.read_text("utf-8"))
+
+
 def imported_by(module):
     """Also inside functions, and for typing. A package that loads by name may load any module."""
-    for node in ast.walk(ast.parse(FILES[module].read_text("utf-8"))):
+    for node in ast.walk(tree_of(FILES[module])):
         if isinstance(node, ast.Import):
             yield from (each.name for each in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -38,3 +46,31 @@ def test_there_is_no_circle_of_imports():
 def test_what_the_package_loads_by_name_it_also_imports_for_typing():
     by_name = {f"meshsim.{name}" for name in (*meshsim._MODULES, *meshsim._NAMES_BY_MODULE)}
     assert by_name == set(imported_by("meshsim")) & FILES.keys() - {"meshsim.support.lazy"}
+
+
+def private_attributes(package_files):
+    """Those that a package's classes define, and those that it uses on anything but `self`."""
+    defined, used = set(), {}
+    for path in package_files:
+        for node in ast.walk(tree_of(path)):
+            if isinstance(node, ast.ClassDef):
+                members = (getattr(each, "target", each) for each in node.body)
+                defined |= {getattr(each, "name", getattr(each, "id", "")) for each in members}
+            elif isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                if getattr(node.value, "id", "") not in ("self", "cls"):
+                    used[node.attr] = f"{path.name}:{node.lineno}"
+                elif isinstance(node.ctx, ast.Store):
+                    defined.add(node.attr)
+    return defined, used
+
+
+def test_no_package_uses_a_private_attribute_of_another():
+    packages = defaultdict(list)
+    for module, path in FILES.items():
+        if ".internals" not in module:  # where torch's private names are kept
+            packages[module.partition(".")[2].partition(".")[0]].append(path)
+    found = [private_attributes(paths) for paths in packages.values()]
+    ours = set().union(*(defined for defined, _ in found))
+    ours -= {"_replace", "_asdict"}  # every NamedTuple has these too
+    assert len(ours) > 500
+    assert [(used[name], name) for own, used in found for name in used.keys() & ours - own] == []

@@ -104,15 +104,10 @@ class ShardedArray(Operators):
     def __iter__(self) -> Iterator["ShardedArray"]:
         return (self[i] for i in range(len(self)))
 
-    def _data(self) -> Bytes:
-        if self._buffer is None:
-            raise ShardingError("an abstract array has no data. Make one that has with `shard`.")
-        return self._buffer
-
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ShardingError("the global value of a sharded array is always a copy.")
-        value = global_value(self._tiling, self._data())
+        value = global_value(self._tiling, data_of(self))
         return value if dtype is None else value.astype(dtype, copy=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -154,7 +149,7 @@ class Shard:
         """Its values, read-only. Replicas share their memory."""
         array = self._array
         return np.ndarray(
-            self.shape, array.dtype, array._data(), array._tiling.offsets[self._block]
+            self.shape, array.dtype, data_of(array), array._tiling.offsets[self._block]
         )
 
     def __repr__(self) -> str:
@@ -193,3 +188,13 @@ def global_value(tiling: Tiling, buffer: Bytes) -> NDArray[Any]:
         buffer.setflags(write=False)
         tiling = reduced
     return np.ndarray(tiling.shape, tiling.dtype, retiler(tiling, uncut(tiling))(buffer))
+
+
+def data_of(x: ShardedArray) -> Bytes:
+    if x._buffer is None:
+        raise ShardingError("an abstract array has no data. Make one that has with `shard`.")
+    return x._buffer
+
+
+def tiling_of(x: ShardedArray) -> Tiling:
+    return x._tiling

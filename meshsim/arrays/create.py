@@ -13,6 +13,7 @@ from meshsim.arrays.tiling import Tiling, tiling, uncut
 from meshsim.errors import ShardingError
 from meshsim.schedules.collectives import check_reduction
 from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
+from meshsim.sharding.mesh import axis_sizes_of
 from meshsim.sharding.named_sharding import Shape, checked_shape
 from meshsim.support.memory import as_native, native_dtype, raw_bytes, require_host_memory
 
@@ -21,7 +22,7 @@ def _checked_tiling(shape: Shape, dtype: DTypeLike, mesh: Mesh, spec: PartitionS
     spec, dtype = NamedSharding(mesh, spec).spec, native_dtype(dtype, ShardingError)
     if spec.unreduced:
         check_reduction("sum", dtype, ShardingError)
-    return tiling(checked_shape(shape), dtype, spec, mesh._axes)
+    return tiling(checked_shape(shape), dtype, spec, axis_sizes_of(mesh))
 
 
 def abstract(shape: Shape, dtype: DTypeLike, mesh: Mesh, spec: PartitionSpec) -> ShardedArray:

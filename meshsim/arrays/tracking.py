@@ -11,7 +11,7 @@ from meshsim.cost.placement import Placement
 from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
 from meshsim.sharding import Mesh
-from meshsim.support.sites import PACKAGE, call_site
+from meshsim.support.call_sites import PACKAGE, call_site
 from meshsim.workloads.actions import Communicate, Compute
 from meshsim.workloads.recording import ACTIVE, Footprint, Step, record
 

@@ -15,6 +15,7 @@ from meshsim.formats.csv_table import hardware_in, read_measurements
 from meshsim.formats.nccl_tests import read_nccl_tests
 from meshsim.support.tables import text_table
 from meshsim.topology import Topology
+from meshsim.topology.calibration import advice_lines
 
 
 def _read(path: str, machine: str, decimal: str | None, **of_logs: Any) -> list[Measurement]:
@@ -113,5 +114,5 @@ def calibrate(
     ]
     click.echo(text_table(("run", "rows", "median error before", "after"), rows, "<>>>"))
     click.echo(f"Saved {after.name} to {output}. These errors are on the rows that were fitted.")
-    for line in fitted._advice():
+    for line in advice_lines(fitted):
         click.echo(line)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from meshsim.cli import options
 from meshsim.cli.checks import RUNNABLE, Check
-from meshsim.cost.estimates import Estimate, estimate
+from meshsim.cost.estimates import Estimate, estimate, label_of
 from meshsim.errors import FormatError, ScheduleError, ShardingError, unknown
 from meshsim.schedules import Schedule
 from meshsim.schedules.collectives import COLLECTIVES, OPS
@@ -167,7 +167,7 @@ def _report(
             " to ".join(f"{end * 1e6:.1f}" for end in e.interval),
             f"{e.algbw / 1e9:.2f}",
             f"{e.busbw / 1e9:.2f}",
-            e._label,
+            label_of(e),
             str(wrong),
         )
         for e, wrong in results

@@ -8,6 +8,7 @@ import click
 from meshsim.cli import options
 from meshsim.support.tables import text_table
 from meshsim.topology.machines import machine, machine_names
+from meshsim.topology.parts import network_of
 from meshsim.topology.reports import links_by_kind
 
 
@@ -26,7 +27,7 @@ def hardware(
             raise click.UsageError("--plot needs a machine, as in `meshsim hardware dgx-h100`.")
         _list_machines(as_json)
     elif as_json:
-        rows = [each._asdict() for each in links_by_kind(topology._network)]
+        rows = [each._asdict() for each in links_by_kind(network_of(topology))]
         named = {"topology": topology.name, "devices": topology.size, "links": rows}
         options.echo_json(named | {"hosts": topology.hosts, "notes": topology.notes})
     else:

@@ -12,7 +12,8 @@ from meshsim import training
 from meshsim.cli import options
 from meshsim.cli.statuses import FAILED, INTERRUPTED
 from meshsim.support.tables import text_table
-from meshsim.training.ranking import comparison, record_of
+from meshsim.sweeps.table import view_of
+from meshsim.training.ranking import best_on_each_mesh, comparison, job_of, record_of
 
 _NARROWED = (
     "dp",
@@ -99,15 +100,10 @@ def plan(
     if csv_path is not None:
         found.to_csv(csv_path)
     if found or found.closest:
-        options.save_plot(plot, "breakdown", _contenders(found, top))
+        options.save_plot(plot, "breakdown", best_on_each_mesh(found, top))
         if save or report:
             options.save_outputs((found.closest or found[0]).trace, save=save, report=report)
     return INTERRUPTED if found.interrupted else 0 if found else FAILED
-
-
-def _contenders(found: training.Ranking, top: int) -> training.Ranking:
-    """The best plan on each of the best meshes. The very fastest differ only in details."""
-    return found._with(found._best_by_sizes(top))
 
 
 def _whole_run(step: training.Step, tokens: float) -> dict[str, float]:
@@ -122,8 +118,8 @@ def _rounded(number: float) -> str:
 def _report(found: training.Ranking, top: int, tokens: float | None) -> str:
     if not found:
         return str(found)
-    contenders = _contenders(found, top)
-    header, rows, align, notes = contenders._view(top)
+    contenders = best_on_each_mesh(found, top)
+    header, rows, align, notes = view_of(contenders, top)
     best, *others = contenders
     lines = [
         f"{len(found):,} plans fit. The fastest, with one for each choice of axis sizes:\n",
@@ -154,14 +150,14 @@ def _document(found: training.Ranking, top: int, tokens: float | None) -> dict[s
         }
 
     return {
-        "model": found._job.model.name,
-        "topology": found._job.topology.name,
-        "software": found._job.software.name,
-        "dtype": found._job.dtype,
+        "model": job_of(found).model.name,
+        "topology": job_of(found).topology.name,
+        "software": job_of(found).software.name,
+        "dtype": job_of(found).dtype,
         "tokens": tokens,
         "considered": found.considered,
         "fit": len(found),
         "interrupted": found.interrupted,
-        "plans": [described(step) for step in _contenders(found, top)],
+        "plans": [described(step) for step in best_on_each_mesh(found, top)],
         "closest": found.closest and described(found.closest),
     }

@@ -13,7 +13,7 @@ from meshsim.cli.statuses import FAILED
 from meshsim.errors import DeadlockError, MismatchError
 from meshsim.runtime.launch import MAX_RANKS
 from meshsim.sharding import Mesh
-from meshsim.support.sites import PACKAGE
+from meshsim.support.call_sites import PACKAGE
 from meshsim.units import parse_time
 from meshsim.workloads.traces import trace
 

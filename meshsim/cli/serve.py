@@ -8,9 +8,10 @@ import click
 from meshsim import inference
 from meshsim.cli import options
 from meshsim.cli.statuses import FAILED, INTERRUPTED
-from meshsim.inference.ranking import record_of
+from meshsim.inference.ranking import record_of, service_of
 from meshsim.support.tables import text_table
 from meshsim.sweeps.running import SEARCH_INTERRUPTED
+from meshsim.sweeps.table import view_of
 
 _NARROWED = ("dp", "tp", "pp", "ep", "concurrency")
 
@@ -54,7 +55,7 @@ def serve(
 def _report(found: inference.Ranking, top: int) -> str:
     if not found:
         return str(found)
-    header, rows, align, _ = found.front._view(len(found))
+    header, rows, align, _ = view_of(found.front, len(found))
     # A long front is thinned evenly, so that both of its ends show.
     places = {round(i * (len(rows) - 1) / max(1, top - 1)) for i in range(min(top, len(found)))}
     shown = rows if len(rows) <= top else [rows[place] for place in sorted(places)]
@@ -75,7 +76,7 @@ def _document(found: inference.Ranking, top: int) -> dict[str, Any]:
         }
         return record_of(point) | {"memory_by_kind": dict(point.memory), **more}
 
-    service = found._service
+    service = service_of(found)
     return {
         "model": service.model.name,
         "topology": service.topology.name,

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from meshsim.topology import Topology, hardware, machine_names, machines
-from meshsim.topology.topology import only_on, with_notes
+from meshsim.topology.parts import only_on, with_notes
 
 _USUAL_MACHINE = "dgx-h100"
 # The options that a kind of file leaves open, each with the argument of its reader.

@@ -9,8 +9,11 @@ from meshsim.compute.kernels import Attention, Kernel, MemoryBound, kind_of
 from meshsim.compute.timing import seconds, terms_of
 from meshsim.errors import TopologyError, WorkloadError, counted
 from meshsim.sharding import Mesh
+from meshsim.sharding.mesh import mesh_key
 from meshsim.support.caches import remember
 from meshsim.topology import DeviceType, Topology
+from meshsim.topology.device import fit_of
+from meshsim.topology.parts import memo_of, network_of
 from meshsim.units import format_time
 
 
@@ -65,16 +68,16 @@ def _device_types(on: DeviceType | Topology | Mesh) -> tuple[DeviceType, ...]:
     if isinstance(on, DeviceType):
         return (on,)
     if isinstance(on, Topology):
-        return on._network.device_types
+        return network_of(on).device_types
     if not isinstance(on, Mesh):
         raise TopologyError(
             f"a kernel is timed on a DeviceType, a Topology or a Mesh, such as "
             f"hardware('dgx-h100'), not on {on!r}."
         )
-    network = on.topology._network
+    network = network_of(on.topology)
     return remember(
-        on.topology._memo,
-        (on._key, "device types"),
+        memo_of(on.topology),
+        (mesh_key(on), "device types"),
         lambda: tuple(network.device_types[i] for i in np.unique(network.device_type[on.ranks])),
     )
 
@@ -91,7 +94,7 @@ def basis(op: Kernel, device: DeviceType) -> str:
 
 
 def _evidence(op: Kernel, device: DeviceType) -> str:
-    fit = device._fit
+    fit = fit_of(device)
     if fit is None:
         return "ideal roofline"
     if not fit.kernels:

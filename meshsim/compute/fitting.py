@@ -11,6 +11,7 @@ from meshsim.compute.timing import fitted_terms, seconds, total
 from meshsim.compute.work import Work, work_of
 from meshsim.errors import FormatError, TopologyError, WorkloadError
 from meshsim.topology import DeviceType
+from meshsim.topology.device import fit_of, with_fit
 from meshsim.topology.kernel_fit import Constants, KernelFit, limits
 from meshsim.topology.network import Floats
 from meshsim.units import Quantity, format_time, parse_time
@@ -44,12 +45,12 @@ def calibrate(
             f"not {device_type!r}."
         )
     ops, times = _checked(measurements)
-    start = device_type._fit or KernelFit({})
-    _require_plausible(ops, times, device_type._with_fit(start))
+    start = fit_of(device_type) or KernelFit({})
+    _require_plausible(ops, times, with_fit(device_type, start))
     constants = _fit(_Data(ops, times, device_type), start.constants)
     kernels = collections.Counter(map(kind_of, ops))
     origin = start.measured_on or device_type.name
-    return device_type._with_fit(KernelFit(constants._asdict(), origin, kernels))
+    return with_fit(device_type, KernelFit(constants._asdict(), origin, kernels))
 
 
 def _checked(measurements: Iterable[tuple[Kernel, Quantity]]) -> tuple[list[Kernel], Floats]:
@@ -78,7 +79,7 @@ def _checked(measurements: Iterable[tuple[Kernel, Quantity]]) -> tuple[list[Kern
 
 def _require_plausible(ops: list[Kernel], times: Floats, device: DeviceType) -> None:
     """A cache can let a few kernels beat the data sheet, but not most of them, and not by much."""
-    ideal = device._with_fit(None)
+    ideal = with_fit(device, None)
     if np.median([seconds(op, ideal) for op in ops] / times) > 2:
         raise WorkloadError(
             f"most of these kernels took less than half of what the data sheet of {device.name} "

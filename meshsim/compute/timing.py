@@ -17,6 +17,7 @@ from meshsim.compute.work import (
     work_of,
 )
 from meshsim.topology import DeviceType
+from meshsim.topology.device import fit_of
 from meshsim.topology.kernel_fit import Constants
 
 # The seconds of launch, preparation, arithmetic and memory. Preparation is memory traffic that
@@ -72,9 +73,9 @@ def total(terms: Terms) -> float:
 
 
 def terms_of(op: Kernel, device: DeviceType, sustained: bool) -> Terms:
-    if device._fit is None:
+    if (fit := fit_of(device)) is None:
         return 0.0, 0.0, arithmetic_seconds(op, device), memory_seconds(op.nbytes, device)
-    c = device._fit.constants
+    c = fit.constants
     if isinstance(op, Attention) and op.portable and "float8_e4m3fn" in device.flops:
         c = c._replace(attention_efficiency=min(c.attention_efficiency, _PORTABLE_EFFICIENCY))
     launch, preparation, arithmetic, memory = fitted_terms(work_of(op, device), c)
@@ -84,4 +85,4 @@ def terms_of(op: Kernel, device: DeviceType, sustained: bool) -> Terms:
 def seconds(op: Kernel, device_type: DeviceType, sustained: bool = False) -> float:
     """The time alone, with no checks of the arguments. An ideal device overlaps perfectly."""
     terms = terms_of(op, device_type, sustained)
-    return max(terms) if device_type._fit is None else total(terms)
+    return max(terms) if fit_of(device_type) is None else total(terms)

@@ -10,6 +10,7 @@ from meshsim.compute.dtypes import BITS, rate_of
 from meshsim.compute.kernels import Attention, Kernel, Matmul
 from meshsim.errors import TopologyError
 from meshsim.topology import DeviceType
+from meshsim.topology.device import device_memo
 
 TILE = 128  # a multiprocessor computes this many rows and columns of a result at a time
 FEWEST_ROWS = 64  # of one tensor-core instruction
@@ -61,11 +62,11 @@ _UNUSED = _Units(0.0, 0.0, 0.0, False)  # a kernel with no FLOPs needs no rate
 
 
 def _units(dtype: str, device: DeviceType) -> _Units:
-    units: _Units | None = device._memo.get(dtype)
+    units: _Units | None = device_memo(device).get(dtype)
     if units is None:
         rate = rate_of(dtype, device)
         bits = BITS[rate.dtype]
-        units = device._memo[dtype] = _Units(
+        units = device_memo(device)[dtype] = _Units(
             flop=1 / rate.peak,
             flop_16=1 / rate_of("bfloat16", device).peak,
             halvings=max(math.log2(16 / bits), 0.0),

@@ -12,6 +12,7 @@ from meshsim.schedules.goal import Goal
 from meshsim.support.caches import remember
 from meshsim.topology.cuts import narrow_cuts
 from meshsim.topology.network import Floats, Ints
+from meshsim.topology.parts import hierarchy_of, network_of
 
 
 class Bound(NamedTuple):
@@ -36,7 +37,7 @@ def lower_bound(goal: Goal, placement: Placement) -> Bound:
 
 def _partitions(goal: Goal, placement: Placement) -> Iterator[_Partition]:
     """Devices, hosts, what is below each tier of switches, and the two sides of narrow cuts."""
-    topology, network = placement.topology, placement.topology._network
+    topology, network = placement.topology, network_of(placement.topology)
     nodes = np.arange(len(network.names))
     own = np.where(nodes < network.devices, nodes, -1)
     yield _Partition(own, lambda device: f"device {network.names[device]}", "devices")
@@ -47,7 +48,7 @@ def _partitions(goal: Goal, placement: Placement) -> Iterator[_Partition]:
         ranks = region[: network.devices]
         return _Partition(region, lambda i: name_ranks(np.flatnonzero(ranks == i).tolist()), plural)
 
-    for level in topology._levels[1:]:
+    for level in hierarchy_of(topology)[1:]:
         yield of_ranks(level, "parts of a tier")
     root = int(placement.groups[0, goal.root])
     cuts = partial(narrow_cuts, network, placement.members, root)
@@ -56,7 +57,7 @@ def _partitions(goal: Goal, placement: Placement) -> Iterator[_Partition]:
 
 
 def _bounds(goal: Goal, placement: Placement, partition: _Partition) -> Iterator[Bound]:
-    network, region = placement.topology._network, partition.region
+    network, region = network_of(placement.topology), partition.region
     regions, count = region[placement.groups], int(region.max()) + 1
     border = region[network.tail] != region[network.head]
     inward, outward = (

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshsim.cost import libraries
+from meshsim.cost import library_overheads
 from meshsim.cost.measurements import Measurement
-from meshsim.cost.options import profiles_offered
+from meshsim.cost.options import summaries_offered
 from meshsim.cost.placement import Placement
 from meshsim.cost.prices import Price
-from meshsim.cost.profile import Profile
+from meshsim.cost.schedule_summary import ScheduleSummary
 from meshsim.schedules.goal import Goal
 from meshsim.topology.network import Floats, Ints
 from meshsim.topology.parameters import with_held
@@ -22,19 +22,19 @@ _SHARED = ("collective", "kinds", "chunks", "busiest")
 
 
 class Batch(NamedTuple):
-    """Candidates of one collective and protocol. Each figure of `profile` has an entry for each."""
+    """Candidates of one collective and protocol. Each figure of `summary` has an entry for each."""
 
     protocol: str | None
-    profile: Profile
+    summary: ScheduleSummary
     sizes: Floats
     option: Ints  # in order; an option is one algorithm under one protocol, with all its cuts
     row: Ints  # the measurement
 
     def take(self, which: Ints) -> "Batch":
-        own = (each.name for each in fields(Profile) if each.name not in _SHARED)
-        figures = {name: getattr(self.profile, name)[which] for name in own}
+        own = (each.name for each in fields(ScheduleSummary) if each.name not in _SHARED)
+        figures = {name: getattr(self.summary, name)[which] for name in own}
         rest = (self.sizes[which], self.option[which], self.row[which])
-        return Batch(self.protocol, replace(self.profile, **figures), *rest)
+        return Batch(self.protocol, replace(self.summary, **figures), *rest)
 
 
 class Candidates(NamedTuple):
@@ -52,8 +52,10 @@ class Candidates(NamedTuple):
 
     def _times(self, batch: Batch, values: Mapping[str, Any]) -> Floats:
         own = {name: v[..., batch.row] if np.ndim(v) else v for name, v in values.items()}
-        tariff = libraries.tariff(with_held(self.library, own), batch.profile, batch.protocol)
-        return Price(batch.profile, tariff).by_cut(batch.sizes)
+        overheads = library_overheads.overheads(
+            with_held(self.library, own), batch.summary, batch.protocol
+        )
+        return Price(batch.summary, overheads).by_cut(batch.sizes)
 
     def contenders(self, values: Mapping[str, Any], within: float) -> "Candidates":
         """The fastest cut of each option that is within a factor of its measurement's best."""
@@ -96,32 +98,32 @@ def candidates_for(library: str, runs: Iterable[tuple[Placement, Measurement]]) 
     alike = collections.defaultdict(list)
     for (placement, collective, algorithm), rows in series.items():
         goal = Goal(collective, placement.ranks, 0, None)
-        for profile in profiles_offered(library, goal, placement, algorithm):
-            width = 4 ** (((profile.loads.shape[1] - 1).bit_length() + 1) // 2)
-            for protocol in libraries.protocols(library, profile):
-                alike[protocol, collective, width].append((profile, np.array(rows)))
+        for summary in summaries_offered(library, goal, placement, algorithm):
+            width = 4 ** (((summary.loads.shape[1] - 1).bit_length() + 1) // 2)
+            for protocol in library_overheads.protocols(library, summary):
+                alike[protocol, collective, width].append((summary, np.array(rows)))
     batches = [_batch(key[0], key[2], listed, sizes) for key, listed in alike.items()]
     return Candidates(library, measurements, batches, np.array(first_alike))
 
 
 def _batch(
-    protocol: str | None, width: int, listed: list[tuple[Profile, Ints]], sizes: Floats
+    protocol: str | None, width: int, listed: list[tuple[ScheduleSummary, Ints]], sizes: Floats
 ) -> Batch:
     """A candidate for each row and cut. Loads are padded to `width` sets of steps."""
     columns: dict[str, list[Any]] = collections.defaultdict(list)
-    for profile, rows in listed:
-        cuts, steps, _ = profile.loads.shape
+    for summary, rows in listed:
+        cuts, steps, _ = summary.loads.shape
         loads = np.zeros((cuts, width, len(_KINDS)))
-        for kind, column in zip(profile.kinds, np.moveaxis(profile.loads, -1, 0), strict=True):
+        for kind, column in zip(summary.kinds, np.moveaxis(summary.loads, -1, 0), strict=True):
             merged = loads[:, :steps, _KINDS.index(kind) if kind in _KINDS else 0]
             np.maximum(merged, column, out=merged)
         cut = np.tile(np.arange(cuts), len(rows))
         columns["cut"].append(cut)
         columns["row"].append(np.repeat(rows, cuts))
         columns["loads"].append(loads[cut])
-        for each in fields(Profile):
+        for each in fields(ScheduleSummary):
             if each.name not in (*_SHARED, "loads"):
-                columns[each.name].append(np.broadcast_to(getattr(profile, each.name), cuts)[cut])
+                columns[each.name].append(np.broadcast_to(getattr(summary, each.name), cuts)[cut])
     joined: dict[str, Any] = {name: np.concatenate(parts) for name, parts in columns.items()}
     row, option = joined.pop("row"), np.cumsum(joined.pop("cut") == 0)
-    return Batch(protocol, replace(profile, kinds=_KINDS, **joined), sizes[row], option, row)
+    return Batch(protocol, replace(summary, kinds=_KINDS, **joined), sizes[row], option, row)

@@ -9,7 +9,7 @@ import numpy as np
 
 from meshsim.cost.bounds import Bound, lower_bound
 from meshsim.cost.evidence import Factors, basis, factors_for, reach, spread
-from meshsim.cost.options import Menu, Option, built_in_that_fit, menu
+from meshsim.cost.options import Alternatives, Option, alternatives_for, built_in_that_fit
 from meshsim.cost.placement import Placement, place
 from meshsim.schedules import Schedule
 from meshsim.schedules.collectives import bus_factor
@@ -19,6 +19,7 @@ from meshsim.support.caches import digest, remember
 from meshsim.support.tables import html_table
 from meshsim.topology import Link, Topology
 from meshsim.topology.network import Floats, Ints
+from meshsim.topology.parts import router_of
 from meshsim.units import Quantity, format_bandwidth, format_size, format_time, parse_size
 
 
@@ -30,7 +31,7 @@ class Estimate:
     time: float
     _goal: Goal
     _placement: Placement
-    _menu: Menu
+    _alternatives: Alternatives
     _option: Option
     _cut: int
 
@@ -85,21 +86,21 @@ class Estimate:
     @property
     def _streaming_share(self) -> float:
         """The share of the time that the bytes would take at the library's full speed."""
-        fastest = min(option.price.per_byte.min() for option in self._menu.options)
+        fastest = min(option.price.per_byte.min() for option in self._alternatives.options)
         return float(fastest) * self.nbytes / self.time
 
     @property
     def _streaming_ideally(self) -> float:
         """The least time that its bytes could take on the links that they use."""
-        return float(self._option.price.profile.loads.max(axis=2).sum(axis=1).min()) * self.nbytes
+        return float(self._option.price.summary.loads.max(axis=2).sum(axis=1).min()) * self.nbytes
 
     @property
     def bottleneck(self) -> Link | None:
         """The link that limits the bandwidth term, or None if no link is used."""
-        price, router = self._option.price, self._placement.topology._router
+        price, router = self._option.price, router_of(self._placement.topology)
         if (kind := price.limiting_kind(self._cut)) is None:
             return None
-        return router.network.link(router.narrowest_link[price.profile.busiest[kind]])
+        return router.network.link(router.narrowest_link[price.summary.busiest[kind]])
 
     @property
     def schedule(self) -> Schedule:
@@ -121,10 +122,6 @@ class Estimate:
         return basis(self._goal, self._placement, self.algorithm)
 
     @property
-    def _label(self) -> str:
-        return self._option.label
-
-    @property
     def _bound(self) -> Bound:
         goal, placement = self._goal, self._placement
         return remember(placement.memo, (goal, Bound), lambda: lower_bound(goal, placement))
@@ -132,14 +129,14 @@ class Estimate:
     def explain(self) -> str:
         """Where the time goes, what limits it, and how the other algorithms fared."""
         lines = [str(self)]
-        others = [each for each in self._menu.options if each is not self._option]
+        others = [each for each in self._alternatives.options if each is not self._option]
         times = sorted((each.price.by_cut(self.nbytes).min(), each.label) for each in others)
-        if times or self._menu.refusals:
+        if times or self._alternatives.refusals:
             lines.append("Other algorithms:")
         for time, label in times:
             slower = f"{time / self.time - 1:+.1%}" if self.time else ""
             lines.append(f"  {label:<28}{format_time(time):>10}  {slower}")
-        return "\n".join(lines + [f"  {refusal}" for refusal in self._menu.refusals])
+        return "\n".join(lines + [f"  {refusal}" for refusal in self._alternatives.refusals])
 
     @property
     def _title(self) -> str:
@@ -153,7 +150,7 @@ class Estimate:
     def _facts(self) -> list[tuple[str, str]]:
         low, high = map(format_time, self.interval)
         return [
-            ("predicted time", f"{format_time(self.time)}, by {self._label}"),
+            ("predicted time", f"{format_time(self.time)}, by {label_of(self)}"),
             *[("80% of runs", f"{low} to {high}")] * bool(self._placement.topology.calibration),
             ("latency term", format_time(self.latency_term)),
             ("bandwidth term", format_time(self.bandwidth_term)),
@@ -165,7 +162,7 @@ class Estimate:
 
     def _key(self) -> Hashable:
         where = self._placement.topology, digest(self._placement.groups)
-        return self._goal, self.nbytes, self.time, self._label, where
+        return self._goal, self.nbytes, self.time, label_of(self), where
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Estimate) and self._key() == other._key()
@@ -182,7 +179,7 @@ class Estimate:
     def __repr__(self) -> str:
         return (
             f"<Estimate {self.collective} of {format_size(self.nbytes)}: "
-            f"predicted {format_time(self.time)} by {self._label}, from {self.basis}>"
+            f"predicted {format_time(self.time)} by {label_of(self)}, from {self.basis}>"
         )
 
 
@@ -225,7 +222,7 @@ def estimate(
 
 
 def cheapest(goal: Goal, nbytes: int, placement: Placement, algorithm: str | Schedule) -> Estimate:
-    offered = menu(goal, placement, algorithm)
+    offered = alternatives_for(goal, placement, algorithm)
     nbytes = 0 if goal.collective == "barrier" else nbytes
     time, chosen, chosen_cut = math.inf, offered.options[0], 0
     for option in offered.options:
@@ -242,7 +239,7 @@ def best_built_in(goal: Goal, nbytes: int, placement: Placement) -> Estimate:
     return min(each, key=lambda priced: priced.time)
 
 
-def cheapest_for_each(offered: Menu, sizes: Floats) -> tuple[Ints, Ints, Floats, Floats]:
+def cheapest_for_each(offered: Alternatives, sizes: Floats) -> tuple[Ints, Ints, Floats, Floats]:
     """As `cheapest`, by size: the option, the cut, the time, and the part of that on the links."""
     times, (chosen, cuts) = np.full(len(sizes), np.inf), np.zeros((2, len(sizes)), np.int64)
     # Times grow with the size. So to win between two marks, a cut must be quicker at the first than
@@ -264,3 +261,30 @@ def cheapest_for_each(offered: Menu, sizes: Floats) -> tuple[Ints, Ints, Floats,
             ):
                 np.copyto(column, value, where=wins)
     return chosen, cuts, times, per_byte * sizes
+
+
+def label_of(estimate: Estimate) -> str:
+    """Its algorithm and protocol."""
+    return estimate._option.label
+
+
+def choice_of(estimate: Estimate) -> tuple[Option, int]:
+    """The option that won, and its cut."""
+    return estimate._option, estimate._cut
+
+
+def goal_of(estimate: Estimate) -> Goal:
+    return estimate._goal
+
+
+def priced_placement(estimate: Estimate) -> Placement:
+    return estimate._placement
+
+
+def alternatives_of(estimate: Estimate) -> Alternatives:
+    return estimate._alternatives
+
+
+def written_schedule(estimate: Estimate) -> Schedule:
+    """Also for an exchange, whose `schedule` is withheld from users."""
+    return estimate._written

@@ -8,10 +8,10 @@ import numpy as np
 
 from meshsim.cost.choices import offered
 from meshsim.cost.placement import Placement
-from meshsim.errors import counted
 from meshsim.schedules.goal import Goal
-from meshsim.topology.calibration import FABRICS, Calibration
+from meshsim.topology.calibration import Calibration, fitted_to
 from meshsim.topology.machines.shipped import shipped
+from meshsim.topology.parts import network_of
 
 _FEWEST_FOR_TPUS = 20
 # Runs are sorted by the share of their predicted time in which bytes stream at full speed. These
@@ -46,17 +46,13 @@ def basis(goal: Goal, placement: Placement, algorithm: str) -> str:
         return "ideal links, with no software overhead"
     if not known.measurements:
         return "a calibration borrowed from another machine; not validated"
-    fitted = f"a calibration fitted to {counted(known.measurements, 'measurement')}"
-    fitted += f" of {known._chip}" if known._chip else ""
-    if placement.domains > 1 and known.fabric:
-        fitted += f" and {known._fabric_measurements:,} published ones across "
-        fitted += FABRICS[known.fabric]
+    fitted = fitted_to(known, across_fabric=placement.domains > 1)
     doubt = _doubt(known, goal, placement, algorithm)
     return f"{fitted}; not validated, as {doubt}" if doubt else fitted
 
 
 def _doubt(known: Calibration, goal: Goal, placement: Placement, algorithm: str) -> str | None:
-    if "ici" in placement.topology._network.kind_names and known.measurements < _FEWEST_FOR_TPUS:
+    if "ici" in network_of(placement.topology).kind_names and known.measurements < _FEWEST_FOR_TPUS:
         return "that is too few for a TPU"
     if algorithm not in offered(known.library, goal, placement):
         return f"the library would not use {algorithm} here"

@@ -18,6 +18,7 @@ from meshsim.topology import Topology
 from meshsim.topology.calibration import Calibration, Coverage
 from meshsim.topology.network import Floats
 from meshsim.topology.parameters import FITTED
+from meshsim.topology.parts import network_of, with_calibration
 
 # A parameter counts as fixed if the measurements leave less than this share of the doubt about it.
 _FIXED_BELOW = 0.7
@@ -27,7 +28,7 @@ _SLOWER_AND_SLOWER = ("ll_hop", "ll128_hop", "simple_hop")
 
 def first_nodes(topology: Topology, nodes: int, devices_per_node: int) -> Placement:
     """The first devices of the first nodes. Without hosts, simply the first devices."""
-    network, wanted = topology._network, nodes * devices_per_node
+    network, wanted = network_of(topology), nodes * devices_per_node
     hosts = network.host[: network.devices]
     members = np.arange(min(wanted, network.devices))
     if hosts.min() >= 0:
@@ -73,8 +74,8 @@ def coverage_of(measurements: Iterable[Measurement]) -> tuple[Coverage, ...]:
 
 def _irrelevant(topology: Topology, candidates: Candidates) -> set[str]:
     """The parameters that no run on this topology could fix, since it lacks their hardware."""
-    network, profiles = topology._network, [batch.profile for batch in candidates.batches]
-    talks_over_pcie = any(p.loads[p.remote_hops == 0, :, 1].any() for p in profiles)
+    network, summaries = network_of(topology), [batch.summary for batch in candidates.batches]
+    talks_over_pcie = any(p.loads[p.remote_hops == 0, :, 1].any() for p in summaries)
     lacking = {"in_switch_efficiency": not network.reduces.any()}
     lacking["pcie_efficiency"] = not talks_over_pcie
     if not network.host_names:
@@ -103,7 +104,7 @@ def calibrate(
     if alone := [m for m in listed if m.nodes * m.devices_per_node == 1]:
         raise TopologyError(f"{alone[0]} ran on one device, so it used no link. Leave it out.")
 
-    library = "xla" if topology._network.torus else "nccl"
+    library = "xla" if network_of(topology).torus else "nccl"
     typical = tuple((name, each.typical) for name, each in FITTED[library].items())
     known = topology.calibration or Calibration(library, typical)
     beliefs, values = FITTED[known.library], known.parameters
@@ -132,6 +133,6 @@ def calibrate(
     )
     before, after = (
         round(float(np.median(np.abs(relative_errors(each, listed)))), 5)
-        for each in (topology, topology._with(calibration=fitted))
+        for each in (topology, with_calibration(topology, fitted))
     )
-    return topology._with(calibration=replace(fitted, error_before=before, error_after=after))
+    return with_calibration(topology, replace(fitted, error_before=before, error_after=after))

@@ -8,6 +8,7 @@ from meshsim.errors import ScheduleError, TopologyError
 from meshsim.support.progress import ProgressBar
 from meshsim.topology import Topology
 from meshsim.topology.network import Floats
+from meshsim.topology.parts import checked_rank, router_of
 from meshsim.units import Quantity, parse_size
 from meshsim_kernels.events import Work, advance, begin, new_progress, run_unshared
 from meshsim_kernels.heap import new_heap
@@ -75,7 +76,10 @@ def simulate_flows(
     for i, flow in enumerate(listed):
         if not hasattr(flow, "__len__") or len(flow) != 3:
             raise TopologyError(f"a flow is (source, destination, bytes), not {flow!r}.")
-        pairs[i], sizes[i] = (topology._rank(flow[0]), topology._rank(flow[1])), parse_size(flow[2])
-    routes, zeros = topology._router.routes(pairs), np.zeros(len(listed), np.int64)
+        pairs[i], sizes[i] = (
+            (checked_rank(topology, flow[0]), checked_rank(topology, flow[1])),
+            parse_size(flow[2]),
+        )
+    routes, zeros = router_of(topology).routes(pairs), np.zeros(len(listed), np.int64)
     work = Work(zeros, np.arange(len(listed)), routes.latency, sizes, zeros, zeros)
-    return run_flows(work, routes, topology._router.bandwidth, 1, progress)[1]
+    return run_flows(work, routes, router_of(topology).bandwidth, 1, progress)[1]

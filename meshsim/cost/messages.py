@@ -7,8 +7,10 @@ import numpy as np
 
 from meshsim.cost.estimates import Estimate
 from meshsim.schedules.patterns import AllPairs, Step
+from meshsim.schedules.schedule import priced_steps
 from meshsim.topology import Topology
 from meshsim.topology.network import Floats, Ints
+from meshsim.topology.parts import router_of
 from meshsim.topology.routing import pairs_of
 
 
@@ -47,12 +49,12 @@ def batches_of(
     """What an estimate sends in some of its groups, over calls whose sizes add up to `nbytes`."""
     schedule = estimate._written
     endpoints = estimate._placement.endpoints(schedule)[which]
-    for step in schedule._pattern:
+    for step in priced_steps(schedule):
         yield from batches_of_step(step, endpoints, nbytes / schedule.chunks)
 
 
 def bytes_by_bundle(topology: Topology, batches: Iterable[Batch]) -> Floats:
-    router = topology._router
+    router = router_of(topology)
     load = np.zeros(len(router.bandwidth))
     for batch in batches:
         if isinstance(batch, AllToAll):
@@ -63,7 +65,7 @@ def bytes_by_bundle(topology: Topology, batches: Iterable[Batch]) -> Floats:
 
 
 def bytes_by_link(topology: Topology, batches: Iterable[Batch]) -> Floats:
-    return topology._router.by_link(bytes_by_bundle(topology, batches))
+    return router_of(topology).by_link(bytes_by_bundle(topology, batches))
 
 
 def bytes_by_pair(batches: Iterable[Batch], row_of: Ints) -> Floats:

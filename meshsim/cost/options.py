@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from meshsim.cost import libraries
+from meshsim.cost import library_overheads
 from meshsim.cost.choices import offered
 from meshsim.cost.placement import Placement
 from meshsim.cost.prices import Price
-from meshsim.cost.profile import Profile, profile
+from meshsim.cost.schedule_summary import ScheduleSummary, summarise
 from meshsim.errors import ScheduleError
 from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
 from meshsim.schedules.registry import Algorithm, algorithms_for, find_algorithm, require_goal
+from meshsim.schedules.schedule import recipe_of
 from meshsim.support.caches import remember
+from meshsim.topology.calibration import constants_of
 from meshsim.topology.routing import RoutingLimitError
 
 
@@ -24,12 +26,12 @@ class Option:
     write: Callable[[int | None], Schedule]  # given the number of pipeline chunks, if it is open
 
     def schedule(self, cut: int) -> Schedule:
-        chunks = self.price.profile.chunks
+        chunks = self.price.summary.chunks
         return self.write(None if chunks is None else int(chunks[cut]))
 
     @property
     def protocol(self) -> str | None:
-        return self.price.tariff.protocol if self.price.tariff else None
+        return self.price.overheads.protocol if self.price.overheads else None
 
     @property
     def label(self) -> str:
@@ -37,7 +39,7 @@ class Option:
 
 
 @dataclass(frozen=True, eq=False)
-class Menu:
+class Alternatives:
     options: tuple[Option, ...]
     refusals: tuple[str, ...] = ()  # why each of the other algorithms is not here
 
@@ -46,25 +48,31 @@ def _as_it_is(schedule: Schedule, chunks: int | None) -> Schedule:
     return schedule
 
 
-def _of_schedule(schedule: Schedule, placement: Placement) -> Menu:
+def _of_schedule(schedule: Schedule, placement: Placement) -> Alternatives:
     """One option on ideal links, and one for each protocol under a calibration."""
-    found, prices = profile(schedule, placement), []
+    found, prices = summarise(schedule, placement), []
     if known := placement.topology.calibration:
-        for protocol in libraries.protocols(known.library, found):
-            prices.append(Price(found, libraries.tariff(known._constants, found, protocol)))
+        for protocol in library_overheads.protocols(known.library, found):
+            prices.append(
+                Price(found, library_overheads.overheads(constants_of(known), found, protocol))
+            )
     # A recipe is smaller to keep than the schedule that it writes.
-    write = schedule._recipe or partial(_as_it_is, schedule)
-    return Menu(tuple(Option(schedule.algorithm, p, write) for p in prices or [Price(found, None)]))
+    write = recipe_of(schedule) or partial(_as_it_is, schedule)
+    return Alternatives(
+        tuple(Option(schedule.algorithm, p, write) for p in prices or [Price(found, None)])
+    )
 
 
-def _of_algorithm(algorithm: Algorithm, goal: Goal, placement: Placement) -> Menu:
-    def make() -> Menu:
+def _of_algorithm(algorithm: Algorithm, goal: Goal, placement: Placement) -> Alternatives:
+    def make() -> Alternatives:
         return _of_schedule(algorithm.build(placement.request(goal)), placement)
 
     return remember(placement.memo, (goal, algorithm), make)
 
 
-def _of_all_that_fit(candidates: Iterable[Algorithm], goal: Goal, placement: Placement) -> Menu:
+def _of_all_that_fit(
+    candidates: Iterable[Algorithm], goal: Goal, placement: Placement
+) -> Alternatives:
     options: list[Option] = []
     refusals = []
     for algorithm in candidates:
@@ -75,10 +83,10 @@ def _of_all_that_fit(candidates: Iterable[Algorithm], goal: Goal, placement: Pla
             refusals.append(str(error) if named else f"{algorithm.name} is not priced: {error}")
     if not options:
         raise ScheduleError(f"no algorithm can do this {goal.collective}. {' '.join(refusals)}")
-    return Menu(tuple(options), tuple(refusals))
+    return Alternatives(tuple(options), tuple(refusals))
 
 
-def _of_library(library: str | None, goal: Goal, placement: Placement) -> Menu:
+def _of_library(library: str | None, goal: Goal, placement: Placement) -> Alternatives:
     """What the library chooses among or, with none, every algorithm."""
     candidates = algorithms_for(goal.collective)
     if library:
@@ -89,7 +97,7 @@ def _of_library(library: str | None, goal: Goal, placement: Placement) -> Menu:
     )
 
 
-def menu(goal: Goal, placement: Placement, algorithm: str | Schedule) -> Menu:
+def alternatives_for(goal: Goal, placement: Placement, algorithm: str | Schedule) -> Alternatives:
     if not isinstance(algorithm, str):
         require_goal(algorithm, goal)
         return remember(placement.memo, algorithm, lambda: _of_schedule(algorithm, placement))
@@ -106,10 +114,14 @@ def built_in_that_fit(goal: Goal, placement: Placement) -> list[str]:
     return list(dict.fromkeys(option.algorithm for option in options))
 
 
-def profiles_offered(
+def summaries_offered(
     library: str, goal: Goal, placement: Placement, algorithm: str
-) -> list[Profile]:
+) -> list[ScheduleSummary]:
     """Of the algorithms that a measurement with this library may have used."""
     auto = algorithm == "auto"
-    found = _of_library(library, goal, placement) if auto else menu(goal, placement, algorithm)
-    return list(dict.fromkeys(option.price.profile for option in found.options))
+    found = (
+        _of_library(library, goal, placement)
+        if auto
+        else alternatives_for(goal, placement, algorithm)
+    )
+    return list(dict.fromkeys(option.price.summary for option in found.options))

@@ -11,12 +11,14 @@ from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
 from meshsim.schedules.patterns import Pairs
 from meshsim.schedules.registry import find_algorithm, require_goal
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
+from meshsim.schedules.schedule import priced_steps, require_proof
 from meshsim.schedules.switches import nearest_reducer
-from meshsim.sharding.mesh import Axis, Mesh, axis_names_in
+from meshsim.sharding.mesh import Axis, Mesh, axis_names_in, mesh_key
 from meshsim.support.caches import digest, remember
 from meshsim.topology import Topology
 from meshsim.topology.network import Flags, Ints, Network, ShortInts
+from meshsim.topology.parts import hashes_routes, memo_of, network_of, router_of
 from meshsim.topology.routing import Router
 from meshsim_kernels.routes import Routes
 
@@ -40,17 +42,17 @@ class Placement:
     @cached_property
     def domains(self) -> int:
         """How many NVLink domains the first group spans, or 0 if devices have no host."""
-        domain = self.topology._network.domain[self.groups[0]]
+        domain = network_of(self.topology).domain[self.groups[0]]
         return len(np.unique(domain)) if domain.min() >= 0 else 0
 
     @cached_property
     def nodes(self) -> int:
         """How many hosts the first group spans."""
-        return len(np.unique(self.topology._network.host[self.groups[0]]))
+        return len(np.unique(network_of(self.topology).host[self.groups[0]]))
 
-    def request(self, goal: Goal) -> Request:
+    def request(self, goal: Goal) -> ScheduleRequest:
         """All groups run one schedule, which is written for the first."""
-        return Request(goal, self.topology, self.groups[0])
+        return ScheduleRequest(goal, self.topology, self.groups[0])
 
     def schedule(self, goal: Goal, algorithm: str | Schedule) -> Schedule:
         """A schedule that is known to reach the goal."""
@@ -59,7 +61,7 @@ class Placement:
             key = (Schedule, goal, named)
             return remember(self.memo, key, lambda: named.build(self.request(goal)))
         require_goal(algorithm, goal)
-        algorithm._require_proof()
+        require_proof(algorithm)
         return algorithm
 
     def endpoints(self, schedule: Schedule) -> Ints:
@@ -67,7 +69,7 @@ class Placement:
         if not schedule.switches:
             return self.groups
         n = self.ranks
-        patterns = [send.pattern for step in schedule._pattern for send in step.sends]
+        patterns = [send.pattern for step in priced_steps(schedule) for send in step.sends]
         ends = [np.empty((2, 0), np.int64)]
         ends += [np.array([each.src, each.dst]) for each in patterns if isinstance(each, Pairs)]
         rank, switch = np.sort(np.concatenate(ends, axis=1), axis=0)
@@ -85,13 +87,13 @@ class Placement:
 
     @property
     def router(self) -> Router:
-        return self.topology._router
+        return router_of(self.topology)
 
     def routes(self, pairs: Ints) -> Routes:
         routes = self.router.routes(pairs)
         if routes.latency.max(initial=0) == np.inf:
             src, dst = (
-                self.topology._network.names[node] for node in pairs[routes.latency.argmax()]
+                network_of(self.topology).names[node] for node in pairs[routes.latency.argmax()]
             )
             raise ScheduleError(f"there is no route from {src!r} to {dst!r}.")
         return routes
@@ -99,7 +101,7 @@ class Placement:
     @cached_property
     def sides(self) -> ShortInts:
         """By node: a device's NVLink domain; -1 for a switch in one, -2 for one on the network."""
-        return remember(self.topology._memo, _sides, lambda: _sides(self.topology._network))
+        return remember(memo_of(self.topology), _sides, lambda: _sides(network_of(self.topology)))
 
     def leaves_host(self, pairs: Ints) -> Flags:
         """Which rows of (node, node) talk over the network between hosts."""
@@ -112,10 +114,10 @@ class Placement:
         Where the groups of a regular cluster repeat pod after pod, the first pod stands for all.
         The last is kept too, so that a tie between links falls as it would among all of them.
         """
-        groups, network, every = self.groups, self.topology._network, np.arange(len(self.groups))
+        groups, network, every = self.groups, network_of(self.topology), np.arange(len(self.groups))
         size = network.pod_size
         each = int(np.count_nonzero(groups[:, 0] < size))
-        if not each or groups[:each].max() >= size or self.topology._seed is not None:
+        if not each or groups[:each].max() >= size or hashes_routes(self.topology):
             return every
         pods = min(len(groups) // each, network.devices // size)
         repeated, rest = groups[: pods * each], groups[pods * each :]
@@ -141,7 +143,7 @@ def are_remote(src: ShortInts, dst: ShortInts) -> Flags:
 
 def placement_of(topology: Topology, groups: Ints) -> Placement:
     """The same groups get the same placement, and so are routed and priced once."""
-    known = remember(topology._memo, Placement, dict[Hashable, Any])
+    known = remember(memo_of(topology), Placement, dict[Hashable, Any])
     return remember(known, digest(groups), lambda: Placement(topology, groups))
 
 
@@ -151,7 +153,7 @@ def place(on: Topology | Mesh, axis: Axis | None) -> Placement:
         axes = on.axis_names if axis is None else axis_names_in(axis, on.axis_names)
         topology = on.topology
         return remember(
-            topology._memo, (on._key, axes), lambda: placement_of(topology, on.groups(axes))
+            memo_of(topology), (mesh_key(on), axes), lambda: placement_of(topology, on.groups(axes))
         )
     if not isinstance(on, Topology):
         raise ShardingError(
@@ -159,4 +161,4 @@ def place(on: Topology | Mesh, axis: Axis | None) -> Placement:
         )
     if axis is not None:
         raise ShardingError(f"a topology has no axis {axis!r}. Put a Mesh on it, and pass that.")
-    return remember(on._memo, None, lambda: placement_of(on, np.arange(on.size)[None]))
+    return remember(memo_of(on), None, lambda: placement_of(on, np.arange(on.size)[None]))

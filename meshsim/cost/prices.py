@@ -1,16 +1,16 @@
-"""From a profile and a size to a time."""
+"""From a summary and a size to a time."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from meshsim.cost.profile import Profile, limiting_kind
+from meshsim.cost.schedule_summary import ScheduleSummary, limiting_kind
 from meshsim.topology.network import Floats
 
 
 @dataclass(frozen=True, eq=False)
-class Tariff:
+class Overheads:
     """What software adds to ideal links, for one schedule under one protocol.
 
     It only adds, and no efficiency is above 1, so a calibrated time never beats the ideal one.
@@ -34,19 +34,19 @@ class Tariff:
 class Price:
     """The time of one schedule under one protocol, as a function of the size."""
 
-    def __init__(self, profile: Profile, tariff: Tariff | None) -> None:
-        self.profile, self.tariff = profile, tariff
-        self._loads = profile.loads / (tariff.efficiency[..., None, :] if tariff else 1)
+    def __init__(self, summary: ScheduleSummary, overheads: Overheads | None) -> None:
+        self.summary, self.overheads = summary, overheads
+        self._loads = summary.loads / (overheads.efficiency[..., None, :] if overheads else 1)
         self.per_byte: Floats = self._loads.max(axis=-1).sum(axis=-1)
-        self._fixed: Floats = profile.latency
-        self._adds = tariff if np.any(profile.hops) else None
+        self._fixed: Floats = summary.latency
+        self._adds = overheads if np.any(summary.hops) else None
         if added := self._adds:
-            self._fixed = added.launch + profile.latency + added.chunk * profile.later_steps
-            local = profile.hops - profile.remote_hops
-            self._hops = added.hop * local + added.remote_hop * profile.remote_hops
+            self._fixed = added.launch + summary.latency + added.chunk * summary.later_steps
+            local = summary.hops - summary.remote_hops
+            self._hops = added.hop * local + added.remote_hop * summary.remote_hops
 
     def by_cut(self, nbytes: float | Floats, cut: int | slice = slice(None)) -> Floats:
-        """The time for each cut of the profile, or one. A column of sizes gives a row for each."""
+        """The time for each cut of the summary, or one. A column of sizes gives a row for each."""
         time = streaming = self.per_byte[cut] * nbytes
         if added := self._adds:
             ramp = added.ramp + added.storing_ramp / (1 + nbytes / added.ramp_bytes)

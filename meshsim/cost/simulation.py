@@ -10,15 +10,17 @@ from meshsim.cost.estimates import Estimate, cheapest
 from meshsim.cost.flows import run_flows, within_transfer_limit
 from meshsim.cost.latency import HOPS, REMOTE, WIRE, Waits, quickest_hop
 from meshsim.cost.placement import Placement, place
-from meshsim.cost.prices import Tariff
-from meshsim.cost.profile import routed_steps
+from meshsim.cost.prices import Overheads
+from meshsim.cost.schedule_summary import routed_steps
 from meshsim.cost.step_loads import listed_pairs
 from meshsim.errors import ScheduleError
 from meshsim.schedules import Schedule
 from meshsim.schedules.patterns import Step
+from meshsim.schedules.schedule import is_cut_to_suit, priced_steps, schedule_goal, written_steps
 from meshsim.sharding.mesh import Axis, Mesh
 from meshsim.topology import Topology
 from meshsim.topology.network import Floats, Ints
+from meshsim.topology.parts import router_of
 from meshsim.topology.routing import pairs_of
 from meshsim.units import Quantity, format_time, parse_size
 from meshsim_kernels.events import Work
@@ -62,7 +64,7 @@ class Simulation:
     @cached_property
     def link_loads(self) -> dict[tuple[Hashable, Hashable], float]:
         """The bytes that crossed from one graph node to another, for each link that was used."""
-        router, work = self._topology._router, self._work
+        router, work = router_of(self._topology), self._work
         amounts = work.size * np.bincount(work.route, minlength=len(work.size))
         by_link = router.by_link(router.loads(self._routes, amounts))
         loads: dict[tuple[Hashable, Hashable], float] = {}
@@ -112,22 +114,24 @@ def simulation_of(
 ) -> Simulation:
     """`tick` is as for `run_flows`."""
     priced = None
-    if schedule._cut_to_suit or placement.topology.calibration:
-        priced = cheapest(schedule._goal, size, placement, schedule)
-        schedule = priced.schedule if schedule._cut_to_suit else schedule
-    sends = (step.repeat * len(send.pattern) for step in schedule._steps for send in step.sends)
+    if is_cut_to_suit(schedule) or placement.topology.calibration:
+        priced = cheapest(schedule_goal(schedule), size, placement, schedule)
+        schedule = priced.schedule if is_cut_to_suit(schedule) else schedule
+    sends = (
+        step.repeat * len(send.pattern) for step in written_steps(schedule) for send in step.sends
+    )
     within_transfer_limit(sum(sends) * len(placement.groups))
 
     size = 0 if schedule.collective == "barrier" else size
-    tariff = _tariff_of(priced) if priced and priced.time else None
-    work, nodes, routes = _work(schedule, size / schedule.chunks, placement, tariff)
-    router = placement.topology._router
+    overheads = _overheads_of(priced) if priced and priced.time else None
+    work, nodes, routes = _work(schedule, size / schedule.chunks, placement, overheads)
+    router = router_of(placement.topology)
     bandwidth, launch = router.bandwidth, 0.0
-    if priced and tariff:
+    if priced and overheads:
         # What the estimate adds for ramping up and for local copies slows every link alike.
         at_full_speed = priced._option.price.per_byte[priced._cut] * size
         pace = at_full_speed / priced.bandwidth_term if priced.bandwidth_term > 0 else 1.0
-        bandwidth, launch = bandwidth * tariff.efficiency[router.kind] * pace, tariff.launch
+        bandwidth, launch = bandwidth * overheads.efficiency[router.kind] * pace, overheads.launch
     endpoints = len(placement.groups) * (schedule.ranks + schedule.switches)
     start, end = run_flows(work, routes, bandwidth, endpoints, progress, tick)
     start += launch
@@ -135,37 +139,37 @@ def simulation_of(
     return Simulation(schedule, start, end, placement.topology, work, nodes, routes)
 
 
-def _tariff_of(priced: Estimate) -> Tariff | None:
+def _overheads_of(priced: Estimate) -> Overheads | None:
     """With only as much of each hop as the estimate's transfers leave to be seen."""
-    if not (tariff := (price := priced._option.price).tariff):
+    if not (overheads := (price := priced._option.price).overheads):
         return None
     shown = price.hops_shown(priced.nbytes, priced._cut)
-    return replace(tariff, hop=tariff.hop * shown, remote_hop=tariff.remote_hop * shown)
+    return replace(overheads, hop=overheads.hop * shown, remote_hop=overheads.remote_hop * shown)
 
 
 def _latencies(
-    step: Step, delay: Ints, own: Floats, waits: Waits, later: float, tariff: Tariff | None
+    step: Step, delay: Ints, own: Floats, waits: Waits, later: float, overheads: Overheads | None
 ) -> Floats:
     """By turn and pair. `own` is that of each pair's route, and `later` that of a later chunk."""
     first = own
-    if tariff:
-        cost, later = waits.by_stage.T, later + tariff.chunk
+    if overheads:
+        cost, later = waits.by_stage.T, later + overheads.chunk
         local = cost[HOPS] - cost[REMOTE]
-        first = (cost[WIRE] + tariff.hop * local + tariff.remote_hop * cost[REMOTE])[delay]
+        first = (cost[WIRE] + overheads.hop * local + overheads.remote_hop * cost[REMOTE])[delay]
     elif waits.circles:
         first = waits.by_stage[delay, WIRE]
     return np.where((np.arange(step.repeat)[:, None] > 0) & step.pipelined, later, first)
 
 
 def _work(
-    schedule: Schedule, chunk: float, placement: Placement, tariff: Tariff | None
+    schedule: Schedule, chunk: float, placement: Placement, overheads: Overheads | None
 ) -> tuple[Work, Ints, Routes]:
     """Each pair of each step is routed once in each group, however often the step repeats."""
     endpoints = placement.endpoints(schedule)
     slots = np.arange(endpoints.size).reshape(endpoints.shape).T
     none = np.empty(0, np.int64)
     ends, counts, delays = [none.reshape(0, 2)], [none], []
-    for step in schedule._pattern:
+    for step in priced_steps(schedule):
         src, dst, delay, count = listed_pairs(step)
         ends.append(pairs_of(slots[src], slots[dst]))
         counts.append(np.repeat(count, len(endpoints)))
@@ -177,15 +181,22 @@ def _work(
     waits = routed_steps(schedule, placement)[1]
     later, steps, used, latencies = quickest_hop(waits), [none], [none], [np.empty(0)]
     first_step = first_route = 0
-    for step, delay, wait in zip(schedule._pattern, delays, waits, strict=True):
+    for step, delay, wait in zip(priced_steps(schedule), delays, waits, strict=True):
         mine = first_route + np.arange(len(delay))
         when = (np.arange(step.repeat)[:, None] + delay).ravel()
         order = np.argsort(when, kind="stable") if step.depth else slice(None)
         steps.append(first_step + when[order])
         used.append(np.tile(mine, step.repeat)[order])
-        by_turn = _latencies(step, delay, routes.latency[mine], wait, later, tariff)
+        by_turn = _latencies(step, delay, routes.latency[mine], wait, later, overheads)
         latencies.append(by_turn.ravel()[order])
         first_step, first_route = first_step + len(step), first_route + len(delay)
     sizes = np.concatenate(counts, dtype=float) * chunk
     transfers = np.concatenate(steps), np.concatenate(used), np.concatenate(latencies)
     return Work(*transfers, sizes, *np.ascontiguousarray(pairs.T)), nodes, routes
+
+
+def bytes_by_route(simulation: Simulation) -> tuple[Topology, Ints, Floats]:
+    """Its topology, the two ends of each route, and all the bytes that went that way."""
+    work = simulation._work
+    nbytes = work.size * np.bincount(work.route, minlength=len(work.size))
+    return simulation._topology, simulation._nodes, nbytes

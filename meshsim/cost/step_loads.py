@@ -9,6 +9,7 @@ from meshsim.cost.placement import Placement, are_remote
 from meshsim.schedules.patterns import AllPairs, Step
 from meshsim.support.caches import digest, remember
 from meshsim.topology.network import Flags, Floats, Ints
+from meshsim.topology.parts import router_of
 from meshsim.topology.routing import FEW_PAIRS, pairs_of
 from meshsim_kernels.loads import new_tally, stage_peaks
 from meshsim_kernels.routes import Routes
@@ -73,7 +74,7 @@ def routed(step: Step, endpoints: Ints, placement: Placement) -> Routed:
 def _listed(pairs: Ints, endpoints: Ints, placement: Placement) -> StepLoad:
     src, dst, delay, count = pairs
     by_rank = np.ascontiguousarray(endpoints.T[:, placement.unlike_groups])
-    router, groups, stages = placement.topology._router, by_rank.shape[1], int(delay[-1]) + 1
+    router, groups, stages = router_of(placement.topology), by_rank.shape[1], int(delay[-1]) + 1
     bounds = np.searchsorted(delay, np.arange(stages + 1)) * groups
     links, tally = (router.bandwidth, router.kind), new_tally(len(router.bandwidth))
     size = len(src) if router.batch is None else max(1, router.batch // groups)
@@ -108,7 +109,7 @@ def _listed(pairs: Ints, endpoints: Ints, placement: Placement) -> StepLoad:
 
 
 def _all_pairs(groups: Ints, placement: Placement) -> StepLoad:
-    router = placement.topology._router
+    router = router_of(placement.topology)
     load, latency = router.all_pairs(groups)
     seconds = load / router.bandwidth
     kinds = range(len(router.network.kind_names))

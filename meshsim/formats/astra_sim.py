@@ -12,6 +12,7 @@ from meshsim.errors import FormatError, MeshsimError, unknown
 from meshsim.topology import Topology
 from meshsim.topology.machines.description import read_yaml
 from meshsim.topology.network import Cable, Wiring, cable, device_count
+from meshsim.topology.parts import topology_of
 from meshsim.topology.shapes import connect_all, connect_line
 
 _KEYS = ("topology", "npus_count", "bandwidth", "latency")
@@ -58,7 +59,7 @@ def _build(blocks: list[str], counts: list[int], links: list[Cable], name: str) 
             host = np.arange(len(lines)) if has_hosts and not dimension else -1
             wiring.connect(lines, wiring.switches(names, host)[:, None], link)
     torus = tuple((count, count > 2) for count in counts[::-1]) if is_torus else ()
-    return Topology._of(wiring.network(torus), name)
+    return topology_of(wiring.network(torus), name)
 
 
 def read_astra_sim(path: str | os.PathLike[str]) -> Topology:

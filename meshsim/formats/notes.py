@@ -9,7 +9,7 @@ from meshsim.errors import counted
 from meshsim.topology import Topology
 from meshsim.topology.clusters import NODES_PER_LEAF
 from meshsim.topology.network import Ints, cable
-from meshsim.topology.topology import with_notes
+from meshsim.topology.parts import with_notes
 from meshsim.units import Quantity, format_bandwidth
 
 

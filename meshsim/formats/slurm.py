@@ -13,7 +13,7 @@ from meshsim.formats.terminal import read_lines
 from meshsim.topology import Topology, machines
 from meshsim.topology.hosts import expand_hosts
 from meshsim.topology.network import MAX_DEVICES
-from meshsim.topology.sites import Switch, wire_site
+from meshsim.topology.switched_hosts import Switch, wire_switched_hosts
 from meshsim.topology.tiers import checked_tier
 from meshsim.units import Quantity
 
@@ -199,6 +199,8 @@ def read_slurm_topology(
     if node.nodes_per_switch > 1:
         sharing = f"up to {node.nodes_per_switch} nodes in a row of one block or leaf"
         notes.add(f"Assumed: {sharing} share an NVLink switch.")
-    wired = wire_site(switches, heights, node, network, _by_height(oversubscription, levels))
+    wired = wire_switched_hosts(
+        switches, heights, node, network, _by_height(oversubscription, levels)
+    )
     name = f"{Path(path).stem}({len(wired.host_names)}x{node.devices} {design.name})"
     return notes.on(machines.calibrated(design.topology(wired, name), machine, fabric))

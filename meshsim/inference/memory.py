@@ -8,7 +8,8 @@ from meshsim.inference.service import Service
 from meshsim.models.amounts import Amounts
 from meshsim.models.blocks import Experts, LatentAttention, Layer, LinearAttention
 from meshsim.models.operations import FLOAT, HALF
-from meshsim.models.parallelism import Parallelism
+from meshsim.models.parallelism import Parallelism, expert_tp_of
+from meshsim.models.transformer import dense_parameters, distinct_layers, expert_parameters
 
 _SCALED_TOGETHER = 32  # below 8 bits, so many weights share a scale of one byte
 
@@ -39,9 +40,11 @@ def weight_bytes(service: Service, plan: Parallelism, layer: Layer) -> int:
     matrices = layer.attention.matrices(model.hidden, plan.tp)
     matrices += mlp.matrices(model.hidden, plan.tp)[isinstance(mlp, Experts) :]
     dense = sum(each.inputs * each.outputs for each in matrices)
-    routed = getattr(mlp, "count", 0) // plan.ep * model._expert(layer, plan._expert_tp)
+    routed = (
+        getattr(mlp, "count", 0) // plan.ep * expert_parameters(model, layer, expert_tp_of(plan))
+    )
     narrow = dense * _itemsize(service.dense_dtype) + routed * _itemsize(service.dtype)
-    return math.ceil(narrow) + HALF * (model._shared(layer, plan.tp) - dense)
+    return math.ceil(narrow) + HALF * (dense_parameters(model, layer, plan.tp) - dense)
 
 
 def cache_bytes(service: Service, plan: Parallelism, layer: Layer, tokens: int) -> int:
@@ -60,11 +63,11 @@ def cache_bytes(service: Service, plan: Parallelism, layer: Layer, tokens: int) 
 def workspace_bytes(service: Service, plan: Parallelism) -> int:
     """A layer's input, its norm and its result, and the widest of what it works out on the way."""
     model, widths = service.model, []
-    for layer in model._kinds:
+    for layer in distinct_layers(model):
         matrices = layer.attention.matrices(model.hidden, plan.tp)
         widths += [each.outputs for each in matrices + layer.mlp.matrices(model.hidden, plan.tp)]
         if isinstance(layer.mlp, Experts):
-            up = layer.mlp.expert.matrices(model.hidden, plan._expert_tp)[0]
+            up = layer.mlp.expert.matrices(model.hidden, expert_tp_of(plan))[0]
             widths.append(layer.mlp.top_k * (up.inputs + up.outputs))
     activations = HALF * service.software.prefill_tokens * (3 * model.hidden + max(widths))
     return activations + int(service.software.overhead)

@@ -11,6 +11,7 @@ from meshsim.cost.placement import Placement, placement_of
 from meshsim.models.operations import Transfer
 from meshsim.models.placement import Leg, Ranks
 from meshsim.support.caches import remember
+from meshsim.topology.parts import network_of
 from meshsim.workloads.pricing import estimate_of
 
 
@@ -39,8 +40,8 @@ class EngineRanks(Ranks):
         """Whether each of those groups lies within one NVLink domain."""
 
         def find() -> bool:
-            domains = self.site.domain[self.devices[self.groups(among)]]
-            return self.site.room > 1 and not np.diff(domains).any()
+            domains = self.allocation.domain[self.devices[self.groups(among)]]
+            return self.allocation.room > 1 and not np.diff(domains).any()
 
         return remember(self._known, (among, bool), find)
 
@@ -48,11 +49,11 @@ class EngineRanks(Ranks):
         """Groups on an NVLink switch share no links, so there the first stands for them all."""
         groups = self.devices[self.stage_pairs(0, 1) if among == "pp" else self.groups(among)]
         are_alike = self._is_inside(among) and self._is_switched()
-        return placement_of(self.site.topology, groups[:1] if are_alike else groups)
+        return placement_of(self.allocation.topology, groups[:1] if are_alike else groups)
 
     def _is_switched(self) -> bool:
         """Whether every device has one like bundle of NVLinks, and that leads to a switch."""
-        network, devices = self.site.topology._network, self.site.topology.size
+        network, devices = network_of(self.allocation.topology), self.allocation.topology.size
         own = network.is_kind("nvlink") & (network.tail < devices)
         is_even = own.sum() == devices and not np.ptp(network.bandwidth[own])
         return bool(is_even and network.head[own].min() >= devices)

@@ -19,7 +19,7 @@ from meshsim.models.blocks import (
     Matrix,
 )
 from meshsim.models.operations import FLOAT, HALF, Transfer
-from meshsim.models.parallelism import Parallelism
+from meshsim.models.parallelism import Parallelism, expert_tp_of
 
 
 class Batch(NamedTuple):
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
         return self.requests * self.new
 
 
-class Work(NamedTuple):
+class PricedKernel(NamedTuple):
     """A kernel, what it reads, and its time over its estimate."""
 
     kernel: Kernel
@@ -43,7 +43,7 @@ class Work(NamedTuple):
     factor: float = 1.0
 
 
-Items: TypeAlias = Iterator[Work | Transfer]
+Items: TypeAlias = Iterator[PricedKernel | Transfer]
 
 
 def experts_touched(block: Experts, tokens: float) -> float:
@@ -95,27 +95,33 @@ class Forward:
         yield Transfer("tp", "all_gather", HALF * requests * words * self._plan.tp)
         yield self._moving((HALF + FLOAT) * requests * words * self._plan.tp)  # sampling
 
-    def _moving(self, nbytes: float) -> Work:
-        return Work(MemoryBound(round(nbytes * self._software.elementwise_traffic)), "overhead")
+    def _moving(self, nbytes: float) -> PricedKernel:
+        return PricedKernel(
+            MemoryBound(round(nbytes * self._software.elementwise_traffic)), "overhead"
+        )
 
     def _linear(self, matrix: Matrix, rows: int, dtype: str, experts: int = 0) -> Items:
         """`rows` for each of so many `experts`, or for a dense matrix."""
-        device, copies = self._service.site.device, max(1, experts)
+        device, copies = self._service.allocation.device, max(1, experts)
         is_native = BITS[dtype] < 16 and rate_of(dtype, device).dtype == dtype
         if is_native:
             moved = copies * rows * matrix.inputs * (HALF + BITS[dtype] / 8)
-            yield Work(MemoryBound(round(moved * self._software.quantising_traffic)), "overhead")
+            yield PricedKernel(
+                MemoryBound(round(moved * self._software.quantising_traffic)), "overhead"
+            )
         elif BITS[dtype] < 16:  # only the weights are narrow, which helps while reading them limits
             ridge = rate_of("bfloat16", device).peak / (device.memory_bandwidth or math.inf)
             dtype = dtype if rows < ridge else "bfloat16"
         product = Matmul(rows, matrix.outputs, matrix.inputs, dtype, copies, BITS[dtype] < 16)
         factor = self._software.expert_factor if experts else self._software.matmul_factor
-        yield Work(product, "weights", factor)
+        yield PricedKernel(product, "weights", factor)
 
-    def _attend(self, heads: int, width: int, kv_heads: int, window: int | None = None) -> Work:
+    def _attend(
+        self, heads: int, width: int, kv_heads: int, window: int | None = None
+    ) -> PricedKernel:
         requests, new, context, _ = self._batch
         dtype = self._service.kv_dtype
-        return Work(
+        return PricedKernel(
             Attention(requests, heads, new, width, kv_heads, context, True, window, dtype), "cache"
         )
 
@@ -146,8 +152,8 @@ class Forward:
         if self._batch.new > 1:
             for product in chunk_products(block, self._tokens, tp).forward:
                 assert isinstance(product, Matmul)
-                yield Work(product, "cache")
-        yield Work(MemoryBound(2 * FLOAT * self._batch.requests * block.state(tp)), "cache")
+                yield PricedKernel(product, "cache")
+        yield PricedKernel(MemoryBound(2 * FLOAT * self._batch.requests * block.state(tp)), "cache")
 
     def _mlp(self, block: MLP, parts: int, rows: int, dtype: str, experts: int = 0) -> Items:
         up, down = block.matrices(self._hidden, parts)
@@ -158,18 +164,18 @@ class Forward:
     def _experts(self, block: Experts) -> Items:
         """A group of tp has all its tokens on every device, so they travel only if ep is wider."""
         plan, hidden = self._plan, self._hidden
-        replicas = max(1, plan.ep * plan._expert_tp // plan.tp)
+        replicas = max(1, plan.ep * expert_tp_of(plan) // plan.tp)
         offered = max(self._tokens, self._tokens * replicas * self._batch.filled)
         touched = math.ceil(block.count // plan.ep * experts_touched(block, offered) - 1e-9)
         rows = math.ceil(offered * block.top_k / plan.ep / touched)
         sent = HALF * -(-self._tokens // plan.tp) * block.top_k * hidden
         exchange = [Transfer("ep", "all_to_all", sent, block)] * (replicas > 1)
-        gathers = [Transfer("expert_tp", "all_gather", sent * plan._expert_tp)] * (replicas > 1)
+        gathers = [Transfer("expert_tp", "all_gather", sent * expert_tp_of(plan))] * (replicas > 1)
         sort = self._moving(2 * HALF * touched * rows * hidden)
         yield from self._linear(block.matrices(hidden, plan.tp)[0], self._tokens, "bfloat16")
         yield sort
         yield from exchange + gathers
-        yield from self._mlp(block.expert, plan._expert_tp, rows, self._service.dtype, touched)
+        yield from self._mlp(block.expert, expert_tp_of(plan), rows, self._service.dtype, touched)
         yield from (each._replace(collective="reduce_scatter") for each in gathers)
         yield from exchange
         yield sort

@@ -11,59 +11,69 @@ from meshsim.compute.work import arithmetic_seconds, memory_seconds
 from meshsim.inference import memory
 from meshsim.inference.memory import Memory
 from meshsim.inference.network import EngineRanks
-from meshsim.inference.passes import Batch, Forward, Items, Work
+from meshsim.inference.passes import Batch, Forward, Items, PricedKernel
 from meshsim.inference.service import Service
+from meshsim.models.allocation import Allocation
 from meshsim.models.blocks import Experts
 from meshsim.models.operations import HALF, Transfer
-from meshsim.models.parallelism import Parallelism
-from meshsim.models.site import Site
-from meshsim.models.transformer import deal_layers
+from meshsim.models.parallelism import Parallelism, group_sizes
+from meshsim.models.transformer import (
+    deal_layers,
+    distinct_layers,
+    embedding_parameters,
+    head_parameters,
+    layer_kinds,
+    vocabulary_parameters,
+)
 
 
 class Part(NamedTuple):
     """The embedding, a layer or the head, in one pass."""
 
-    items: tuple[Work | Transfer, ...]
+    items: tuple[PricedKernel | Transfer, ...]
     operations: int  # that the host issues
     gaps: float  # the seconds in which the device does nothing that has an estimate
 
 
 class Pool:
-    def __init__(self, service: Service, plan: Parallelism, site: Site) -> None:
+    def __init__(self, service: Service, plan: Parallelism, allocation: Allocation) -> None:
         self.service, self.plan, self.ranks = (
             service,
             plan,
-            EngineRanks(plan, site, service.software),
+            EngineRanks(plan, allocation, service.software),
         )
         model = service.model
-        kinds = iter(model._kind_of)
+        kinds = iter(layer_kinds(model))
         # By stage, its parts in order. The embedding is part 0, and the head the last.
         self.stages = [
             [kind + 1 for kind in itertools.islice(kinds, layers)]
             for layers in deal_layers(model.layers, plan.pp)
         ]
         self.stages[0].insert(0, 0)
-        self.stages[-1].append(len(model._kinds) + 1)
+        self.stages[-1].append(len(distinct_layers(model)) + 1)
         self.counts = [Counter(parts) for parts in self.stages]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Pool, (self.service, self.plan, self.ranks.site)
+        return Pool, (self.service, self.plan, self.ranks.allocation)
 
     def parts(self, batch: Batch) -> list[Part]:
         forward, software = Forward(self.service, self.plan, batch), self.service.software
-        sizes = self.plan._group_sizes
+        sizes = group_sizes(self.plan)
 
         def part(items: Items, routes: bool = False) -> Part:
-            kept = [x for x in items if isinstance(x, Work) or sizes[x.among] > 1]
+            kept = [x for x in items if isinstance(x, PricedKernel) or sizes[x.among] > 1]
             gaps = len(kept) * float(software.kernel_gap) + routes * float(software.routing_gap)
             # In a CUDA graph the small kernels have no launch of their own, so they count as one.
-            small = [x for x in kept if isinstance(x, Work) and x.reads == "overhead"]
-            merged = Work(MemoryBound(sum(each.kernel.nbytes for each in small)), "overhead")
-            rest = (x for x in kept if not (isinstance(x, Work) and x.reads == "overhead"))
+            small = [x for x in kept if isinstance(x, PricedKernel) and x.reads == "overhead"]
+            merged = PricedKernel(
+                MemoryBound(sum(each.kernel.nbytes for each in small)), "overhead"
+            )
+            rest = (x for x in kept if not (isinstance(x, PricedKernel) and x.reads == "overhead"))
             return Part((merged, *rest), len(kept), gaps)
 
         layers = (
-            part(forward.layer(x), isinstance(x.mlp, Experts)) for x in self.service.model._kinds
+            part(forward.layer(x), isinstance(x.mlp, Experts))
+            for x in distinct_layers(self.service.model)
         )
         return [part(forward.embedding()), *layers, part(forward.head())]
 
@@ -76,18 +86,18 @@ class Pool:
         count = sum(parts[number].operations for stage in self.stages for number in stage)
         return count * float(self.service.software.host_time)
 
-    def factor_of(self, work: Work) -> tuple[float, float]:
+    def factor_of(self, work: PricedKernel) -> tuple[float, float]:
         """A kernel's estimate, and the factor on it. No engine beats the data sheet."""
-        device, kernel = self.service.site.device, work.kernel
+        device, kernel = self.service.allocation.device, work.kernel
         estimate = seconds(kernel, device, sustained=True)
         if work.factor >= 1:
             return estimate, work.factor
         least = max(arithmetic_seconds(kernel, device), memory_seconds(kernel.nbytes, device))
         return estimate, min(1.0, max(work.factor, least / estimate))
 
-    def limit_of(self, work: Work) -> str:
+    def limit_of(self, work: PricedKernel) -> str:
         """What a kernel's time is counted under: what it reads, unless its arithmetic is longer."""
-        device, kernel = self.service.site.device, work.kernel
+        device, kernel = self.service.allocation.device, work.kernel
         is_busy = arithmetic_seconds(kernel, device) > memory_seconds(kernel.nbytes, device)
         return "arithmetic" if is_busy else work.reads
 
@@ -97,9 +107,13 @@ class Pool:
     @cached_property
     def _weights(self) -> list[int]:
         model, plan = self.service.model, self.plan
-        head = model._head(plan.tp) - (model.tied and plan.pp == 1) * model._table(plan.tp)
-        layers = (memory.weight_bytes(self.service, plan, layer) for layer in model._kinds)
-        return self._by_stage([HALF * model._embedding(plan.tp), *layers, HALF * head])
+        head = head_parameters(model, plan.tp) - (
+            model.tied and plan.pp == 1
+        ) * vocabulary_parameters(model, plan.tp)
+        layers = (
+            memory.weight_bytes(self.service, plan, layer) for layer in distinct_layers(model)
+        )
+        return self._by_stage([HALF * embedding_parameters(model, plan.tp), *layers, HALF * head])
 
     @cached_property
     def _workspace(self) -> int:
@@ -107,7 +121,7 @@ class Pool:
 
     def caches(self, tokens: int) -> list[int]:
         """By stage, a device's bytes for one request."""
-        layers = self.service.model._kinds
+        layers = distinct_layers(self.service.model)
         each = (memory.cache_bytes(self.service, self.plan, layer, tokens) for layer in layers)
         return self._by_stage([0, *each, 0])
 
@@ -118,6 +132,6 @@ class Pool:
 
     def room(self, tokens: int) -> int:
         """The most requests that fit on one replica."""
-        free = self.service.site.capacity - self._workspace
+        free = self.service.allocation.capacity - self._workspace
         both = zip(self._weights, self.caches(tokens), strict=True)
         return max(0, min((free - weights) // cache for weights, cache in both))

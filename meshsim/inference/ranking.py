@@ -136,3 +136,11 @@ def record_of(point: Serving) -> Record:
     cells = vars(point.plan) | point._asdict()
     cells |= {"devices": point.devices, "concurrency": point.concurrency}
     return {column: cells[column] for column in _COLUMNS}
+
+
+def service_of(ranking: Ranking) -> Service:
+    return ranking._service
+
+
+def limits_of(ranking: Ranking) -> Limits:
+    return ranking._limits

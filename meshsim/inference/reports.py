@@ -2,7 +2,7 @@
 
 from meshsim.compute.dtypes import BITS, rate_of
 from meshsim.inference.steady import Loop
-from meshsim.models.parallelism import Parallelism
+from meshsim.models.parallelism import Parallelism, expert_tp_of
 from meshsim.models.software import ENGINES
 
 _CHECKED = ("h100", "b200")  # the devices of the published runs that the engines were fitted to
@@ -14,12 +14,12 @@ _FOR_TRAINING = (
 
 def basis(loop: Loop, asked: Parallelism) -> str:
     service, plan = loop.pool.service, loop.pool.plan
-    device, software = service.site.device, service.software
+    device, software = service.allocation.device, service.software
     doubts = {
         f"serving on {device.name}": not (device.constants and device.name in _CHECKED),
         f"the software {software.name}": software not in ENGINES,
         "pipelines": plan.pp > 1,
-        "experts spread over replicas": plan.ep * plan._expert_tp > plan.tp,
+        "experts spread over replicas": plan.ep * expert_tp_of(plan) > plan.tp,
         "separate prefill": loop.separate,
         "ttft above 4 requests to a replica": loop.concurrency > 4 * plan.dp,
     }
@@ -30,7 +30,7 @@ def basis(loop: Loop, asked: Parallelism) -> str:
             name for name in _FOR_TRAINING if vars(asked)[name] != vars(Parallelism())[name]
         ],
     }
-    phrases = [service.site.basis]
+    phrases = [service.allocation.basis]
     if BITS[service.dtype] < 16 and rate_of(service.dtype, device).dtype != service.dtype:
         phrases.append(f"no {service.dtype} rate, so only the weights are narrow")
     return "; ".join(phrases + [f"{title} {', '.join(x)}" for title, x in lists.items() if x])

@@ -90,7 +90,7 @@ def _limit(given: Quantity | None, what: str) -> float:
 
 
 def _plans(service: Service, given: Mapping[str, list[Any]]) -> list[Parallelism]:
-    model, site, plans, reasons = service.model, service.site, [], []
+    model, allocation, plans, reasons = service.model, service.allocation, [], []
     sizes = itertools.product(
         given.get("tp", [n for n in divisors(model.heads) if n <= _USUAL_TP]),
         given.get("pp", _USUAL_PP),
@@ -101,10 +101,10 @@ def _plans(service: Service, given: Mapping[str, list[Any]]) -> list[Parallelism
         if split is None and ep > 1:  # what ep leaves of a group of tp, as `serve` has it
             split = tp // math.gcd(tp, ep)
         unit = math.lcm(tp, ep * (split or 1)) // tp  # the replicas that share one set of experts
-        for dp in given.get("dp", [max(1, len(site.devices) // (unit * tp * pp)) * unit]):
+        for dp in given.get("dp", [max(1, len(allocation.devices) // (unit * tp * pp)) * unit]):
             try:
                 plan = Parallelism(dp, tp, pp, ep=ep, expert_tp=split)
-                reason = service.objection(plan, site)
+                reason = service.objection(plan, allocation)
             except ShardingError as error:
                 reason = str(error)
             if reason:
@@ -121,7 +121,7 @@ def _explore(
 ) -> list[Serving]:
     points: list[Serving] = []
     for plan in plans:
-        pool = Pool(service, as_served(plan), service.site)
+        pool = Pool(service, as_served(plan), service.allocation)
         points += (_point(plan, pool, n) for n in wanted) if wanted else _ladder(plan, pool, limits)
     return points
 

@@ -9,11 +9,11 @@ from numpy.typing import DTypeLike
 from meshsim.compute.dtypes import BITS, dtype_name
 from meshsim.errors import ShardingError, whole_number
 from meshsim.models import catalogue
+from meshsim.models.allocation import Allocation
 from meshsim.models.divisions import failure, of_model, with_nearest
-from meshsim.models.parallelism import Parallelism
-from meshsim.models.site import Site
+from meshsim.models.parallelism import Parallelism, changed_plan
 from meshsim.models.software import Software, engine_for
-from meshsim.models.transformer import Transformer
+from meshsim.models.transformer import Transformer, expert_blocks
 from meshsim.topology import Topology
 
 MAX_LEN = 2**26
@@ -31,30 +31,30 @@ class Service:
     software: Software
 
     @cached_property
-    def site(self) -> Site:
-        return Site(self.topology)
+    def allocation(self) -> Allocation:
+        return Allocation(self.topology)
 
     @property
     def dense_dtype(self) -> str:
         """Where a model has experts, published checkpoints take only those below 8 bits."""
-        return "bfloat16" if self.model._routed and BITS[self.dtype] < 8 else self.dtype
+        return "bfloat16" if expert_blocks(self.model) and BITS[self.dtype] < 8 else self.dtype
 
-    def objection(self, plan: Parallelism, site: Site) -> str | None:
+    def objection(self, plan: Parallelism, allocation: Allocation) -> str | None:
         """Why the plan makes no sense for serving, if it does not."""
         if plan.cp > 1:
             return f"serving has no context parallelism, and cp is {plan.cp}."
         if plan.pp > self.model.layers:
             return f"there are too few layers for pp: {self.model.layers} / {plan.pp} is below one."
-        return site.objection(plan) or failure(of_model(self.model, as_served(plan)))
+        return allocation.objection(plan) or failure(of_model(self.model, as_served(plan)))
 
-    def checked(self, plan: Parallelism, site: Site) -> Parallelism:
+    def checked(self, plan: Parallelism, allocation: Allocation) -> Parallelism:
         if not isinstance(plan, Parallelism):
             raise ShardingError(
                 f"a plan is a Parallelism, such as Parallelism(tp=8), not {plan!r}."
             )
-        if reason := self.objection(plan, site):
+        if reason := self.objection(plan, allocation):
             dps = {plan.dp, *(2**n for n in range(plan.dp.bit_length() + 2))}
-            raise with_nearest(reason, plan, dps, lambda near: not self.objection(near, site))
+            raise with_nearest(reason, plan, dps, lambda near: not self.objection(near, allocation))
         return replace(as_served(plan))
 
     def __str__(self) -> str:
@@ -67,7 +67,7 @@ class Service:
 def as_served(plan: Parallelism) -> Parallelism:
     """An engine keeps one copy of the experts in a group of tp. What ep leaves splits each."""
     split = plan.expert_tp or plan.tp // math.gcd(plan.tp, plan.ep // math.gcd(plan.ep, plan.dp))
-    return plan._but(zero=0, replicas=1, expert_tp=None if split == plan.tp else split)
+    return changed_plan(plan, zero=0, replicas=1, expert_tp=None if split == plan.tp else split)
 
 
 def service_of(

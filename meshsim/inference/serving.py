@@ -14,13 +14,13 @@ from meshsim.inference.service import MAX_CONCURRENCY, Service, service_of
 from meshsim.inference.steady import Loop
 from meshsim.inference.timing import traced
 from meshsim.models import catalogue
+from meshsim.models.allocation import Allocation
 from meshsim.models.parallelism import Parallelism
-from meshsim.models.site import Site
 from meshsim.models.software import Software
 from meshsim.models.transformer import Transformer
 from meshsim.topology import Topology
 from meshsim.units import format_size, format_time
-from meshsim.workloads.traces import Trace, predict
+from meshsim.workloads.traces import Trace, outcome_of, predict
 
 LIMITS = ("weights", "cache", "arithmetic", "communication")
 
@@ -73,7 +73,7 @@ class Serving:
     @property
     def capacity(self) -> int:
         """The bytes of memory that one device has."""
-        return self._service.site.capacity
+        return self._service.allocation.capacity
 
     @property
     def fits(self) -> bool:
@@ -212,35 +212,48 @@ def serve(
     """
     service = service_of(model, topology, input_len, output_len, dtype, kv_dtype, software)
     concurrency = whole_number(concurrency, "concurrency", ShardingError, 1, MAX_CONCURRENCY)
-    site = Site(topology, ranks)
+    allocation = Allocation(topology, ranks)
     if prefill_plan is None:
-        loop = Loop(Pool(service, service.checked(plan, site), site), concurrency)
+        loop = Loop(Pool(service, service.checked(plan, allocation), allocation), concurrency)
     else:
-        loop = _apart(service, plan, prefill_plan, site, concurrency)
+        loop = _apart(service, plan, prefill_plan, allocation, concurrency)
     prefill, decode = _prefill(loop), _decode(loop)
     figures = loop.figures(traced(loop.prefiller, prefill), traced(loop.pool, decode))
     fullest = max(decode, prefill, key=lambda trace: trace.peak_memory)
-    memory = Memory(**fullest._outcome.memory.at_peak())
+    memory = Memory(**outcome_of(fullest).memory.at_peak())
     found = Serving(plan, concurrency, *figures, memory, loop)
     vars(found).update(prefill=prefill, decode=decode)
     return found
 
 
 def _apart(
-    service: Service, plan: Parallelism, other: Parallelism, site: Site, concurrency: int
+    service: Service,
+    plan: Parallelism,
+    other: Parallelism,
+    allocation: Allocation,
+    concurrency: int,
 ) -> Loop:
     """Decoding takes its devices first, and prefill those that come next."""
-    plan, other = (service.checked(each, service.site) for each in (plan, other))
-    needed, count = plan.devices + other.devices, len(site.devices)
-    if needed > count or (site.chosen and needed < count):
+    plan, other = (service.checked(each, service.allocation) for each in (plan, other))
+    needed, count = plan.devices + other.devices, len(allocation.devices)
+    if needed > count or (allocation.chosen and needed < count):
+        limit = "ranks lists" if allocation.chosen else f"{allocation.topology.name} has"
         raise ShardingError(
             f"decoding and prefill need {plan.devices:,} + {other.devices:,} = {needed:,} devices, "
-            f"but {'ranks lists' if site.chosen else f'{site.topology.name} has'} {count:,}."
+            f"but {limit} {count:,}."
         )
-    first = Site(site.topology, site.devices[: plan.devices]) if site.chosen else site
+    first = (
+        Allocation(allocation.topology, allocation.devices[: plan.devices])
+        if allocation.chosen
+        else allocation
+    )
     pool = Pool(service, plan, first)
-    rest = site.devices[plan.devices :]
-    second = Site(site.topology, rest) if site.chosen else site.without(pool.ranks.devices)
+    rest = allocation.devices[plan.devices :]
+    second = (
+        Allocation(allocation.topology, rest)
+        if allocation.chosen
+        else allocation.without(pool.ranks.devices)
+    )
     return Loop(pool, concurrency, Pool(service, other, second))
 
 

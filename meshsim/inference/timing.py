@@ -6,7 +6,7 @@ Nothing in a pass overlaps, so the two agree, but where stages lie differently o
 import math
 from typing import NamedTuple
 
-from meshsim.inference.passes import Batch, Work
+from meshsim.inference.passes import Batch, PricedKernel
 from meshsim.inference.pool import Part, Pool
 from meshsim.inference.workloads import TRANSFER
 from meshsim.models.operations import Transfer
@@ -50,7 +50,7 @@ def screened(pool: Pool, batch: Batch, is_prefill: bool) -> Timing:
 
 def _seconds(pool: Pool, part: Part) -> float:
     return part.gaps + sum(
-        math.prod(pool.factor_of(item)) if isinstance(item, Work) else _transfer(pool, item)
+        math.prod(pool.factor_of(item)) if isinstance(item, PricedKernel) else _transfer(pool, item)
         for item in part.items
     )
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from meshsim.inference.memory import Memory
-from meshsim.inference.passes import Batch, Work
+from meshsim.inference.passes import Batch, PricedKernel
 from meshsim.inference.pool import Part, Pool
 from meshsim.models.writing import Line, Sheet
 from meshsim.topology.network import Ints
@@ -62,7 +62,7 @@ def _run(sheet: Sheet, pool: Pool, batch: Batch, parts: list[Part]) -> None:
 def _write(pool: Pool, part: Part, line: Line) -> None:
     """Each kernel is named for what limits it."""
     for item in part.items:
-        if isinstance(item, Work):
+        if isinstance(item, PricedKernel):
             action = Compute((item.kernel,), item.kernel.flops)
             line.add(action, pool.factor_of(item)[1], pool.limit_of(item))
         else:

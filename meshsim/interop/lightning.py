@@ -9,7 +9,8 @@ from torch import Tensor
 from meshsim.errors import ShardingError, unknown
 from meshsim.interop.torch.process_group import REDUCTIONS, reduction_of
 from meshsim.interop.torch.tensors import array_of
-from meshsim.runtime.communicator import Communicator
+from meshsim.runtime.communicator import Communicator, running_communicator
+from meshsim.runtime.endpoint import group_of
 from meshsim.runtime.ranks import CURRENT
 from meshsim.runtime.terms import Array
 from meshsim.schedules.collectives import OPS
@@ -33,7 +34,7 @@ def _arrays(tensors: Sequence[Tensor]) -> list[Array]:
 
 
 def _world() -> Communicator:
-    return Communicator._running("MeshsimCollective")
+    return running_communicator("MeshsimCollective")
 
 
 class MeshsimCollective(Collective):
@@ -59,7 +60,7 @@ class MeshsimCollective(Collective):
         return -1 if self._group == _OUTSIDER else self._comm.world_size
 
     def _position(self, rank: int) -> int:
-        group = self._comm._group
+        group = group_of(self._comm)
         if rank not in group.position_of:
             raise ShardingError(f"global rank {rank!r} is not in {group}.")
         return group.position_of[rank]
@@ -142,7 +143,7 @@ class MeshsimCollective(Collective):
         """Every rank must call it, members or not."""
         world = _world()
         members = range(world.world_size) if ranks is None else ranks
-        joins = world.rank in [world._group.checked_position(each, "a rank") for each in members]
+        joins = world.rank in [group_of(world).checked_position(each, "a rank") for each in members]
         return world.split(tuple(sorted(members)) if joins else None) or _OUTSIDER
 
     @classmethod

@@ -9,7 +9,13 @@ from typing import Any, TypeAlias
 
 from meshsim.errors import ShardingError
 from meshsim.models.blocks import Experts, GroupedAttention, LinearAttention
-from meshsim.models.parallelism import Parallelism, divisors, nearest_divisor
+from meshsim.models.parallelism import (
+    Parallelism,
+    changed_plan,
+    divisors,
+    expert_tp_of,
+    nearest_divisor,
+)
 from meshsim.models.transformer import Transformer, undivided
 
 # The name and size of a whole, and the name and number of its parts.
@@ -27,7 +33,7 @@ def of_model(model: Transformer, plan: Parallelism) -> Iterator[Division]:
             yield "kv_heads", attention.kv_heads, "tp", plan.tp
         if isinstance(mlp, Experts):
             yield "experts", mlp.count, "ep", plan.ep
-            yield "ffn", mlp.width, "expert_tp" if plan.expert_tp else "tp", plan._expert_tp
+            yield "ffn", mlp.width, "expert_tp" if plan.expert_tp else "tp", expert_tp_of(plan)
             yield "the shared expert's width", mlp.shared_width, "tp", plan.tp
         else:
             yield "ffn", mlp.width, "tp", plan.tp
@@ -67,7 +73,7 @@ def with_nearest(
 
     def made(change: dict[str, Any]) -> Parallelism | None:
         for schedule in dict.fromkeys([plan.schedule, "1f1b"]):
-            if works(plan._but(**change, schedule=schedule)):
+            if works(changed_plan(plan, **change, schedule=schedule)):
                 with contextlib.suppress(ShardingError):
                     return replace(plan, **change, schedule=schedule)
         return None

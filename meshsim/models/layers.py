@@ -25,9 +25,16 @@ from meshsim.models.operations import (
     settled_around,
     split,
 )
-from meshsim.models.parallelism import Parallelism
+from meshsim.models.parallelism import Parallelism, expert_tp_of, group_sizes
 from meshsim.models.share import Recipe, Share
-from meshsim.models.software import Software
+from meshsim.models.software import Software, gradient_itemsize, overlapped
+from meshsim.models.transformer import (
+    dense_parameters,
+    embedding_parameters,
+    expert_parameters,
+    head_parameters,
+    vocabulary_parameters,
+)
 
 # The kinds of pass. A backward one is whole, or split into the last two.
 FORWARD, BACKWARD, OF_INPUT, OF_WEIGHTS = range(4)
@@ -75,16 +82,20 @@ class Parts:
     def __init__(self, recipe: Recipe, plan: Parallelism) -> None:
         self.share = share = Share(recipe, plan)
         model, self._plan, self._software = recipe.model, plan, recipe.software
-        self._sizes, self._overlap = plan._group_sizes, recipe.software._overlap
+        self._sizes, self._overlap = group_sizes(plan), overlapped(recipe.software)
         self._splits = plan.pp > 1 and plan.schedule in ("zero_bubble", "dualpipe")
         if self._splits and plan.schedule == "dualpipe" and plan.overlap is None:
             self._overlap = (*self._overlap, "ep")  # which is what DualPipe is for
         # On a single stage, a tied head uses the embedding's own matrix.
-        head = model._head(plan.tp) - (model.tied and plan.pp == 1) * model._table(plan.tp)
+        head = head_parameters(model, plan.tp) - (
+            model.tied and plan.pp == 1
+        ) * vocabulary_parameters(model, plan.tp)
         logits = share.tokens * -(-model.vocab // plan.tp)
         loss = round(logits * (recipe.software.logit_bytes - FLOAT))
         self.plain = (
-            self._part("embedding", self._embedding(), Weights(model._embedding(plan.tp))),
+            self._part(
+                "embedding", self._embedding(), Weights(embedding_parameters(model, plan.tp))
+            ),
             *map(self._layer, model._kinds),
             self._part("head", self._head(), Weights(head), loss),
         )
@@ -121,12 +132,14 @@ class Parts:
         factor = self._software.activation_factor
         op, rebuilt = op._replace(saved=round(op.saved * factor)), round(rebuilt * factor)
         if not isinstance(layer.mlp, Experts):
-            return self._part("layer", op, Weights(model._shared(layer, plan.tp)), rebuilt)
+            return self._part(
+                "layer", op, Weights(dense_parameters(model, layer, plan.tp)), rebuilt
+            )
         if "ep" in self._overlap:
             op = Op(_beside_tokens(op.forward), _beside_tokens(op.backward), op.saved)
-        shared = model._shared(layer, plan.tp)
-        routed = layer.mlp.count // plan.ep * model._expert(layer, plan._expert_tp)
-        is_apart = plan.ep > 1 or plan._expert_tp != plan.tp
+        shared = dense_parameters(model, layer, plan.tp)
+        routed = layer.mlp.count // plan.ep * expert_parameters(model, layer, expert_tp_of(plan))
+        is_apart = plan.ep > 1 or expert_tp_of(plan) != plan.tp
         weights = Weights(shared, routed) if is_apart else Weights(shared + routed)
         launches = layer.mlp.count // plan.ep * float(self._software.expert_time)
         routing = float(self._software.routing_time) + launches
@@ -164,7 +177,7 @@ class Parts:
         """
         itemsize = self.share.operand if part.name == "layer" else HALF
         gather = part.weights.sync("all_gather", itemsize) if zero == 3 else ()
-        reduce = part.weights.sync("reduce_scatter", self._software._gradient_bytes)
+        reduce = part.weights.sync("reduce_scatter", gradient_itemsize(self._software))
         around = (gather, ()), (gather, reduce), (gather, ()), ((), reduce)
         passes, counts = [], []
         for work, count, (before, after) in zip(part.passes, part.counts, around, strict=False):

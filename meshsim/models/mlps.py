@@ -4,6 +4,7 @@ import math
 
 from meshsim.models.blocks import MLP, Experts
 from meshsim.models.operations import HALF, Op, Splitting, Transfer, chain
+from meshsim.models.parallelism import expert_tp_of
 from meshsim.models.share import Share
 
 
@@ -30,7 +31,7 @@ def _dense(
 
 def _experts(share: Share, block: Experts) -> Op:
     """Every device waits for the fullest, so all are priced with as many tokens as that one."""
-    plan, hidden, parts = share.plan, share.model.hidden, share.plan._expert_tp
+    plan, hidden, parts = share.plan, share.model.hidden, expert_tp_of(share.plan)
     # Without sequence parallelism the devices of tp all have the same tokens. If they split each
     # expert too, that is as it should be. If not, they deal the tokens out, and gather the results.
     deals = not plan.sequence_parallel and parts != plan.tp

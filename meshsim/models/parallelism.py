@@ -81,7 +81,7 @@ class Parallelism:
         if self.dp % self.replicas:
             remedy = f"The nearest plan has replicas={nearest_divisor(self.dp, self.replicas)}."
             raise ShardingError(undivided("dp", self.dp, "replicas", self.replicas, remedy))
-        stage, split = self.dp // self.replicas * self.cp * self.tp, self._expert_tp
+        stage, split = self.dp // self.replicas * self.cp * self.tp, expert_tp_of(self)
         if stage % (self.ep * split):
             whole = "dp / replicas x cp x tp" if self.replicas > 1 else "dp x cp x tp"
             if stage % self.ep:
@@ -130,16 +130,12 @@ class Parallelism:
     @property
     def expert_shape(self) -> dict[str, int]:
         """A stage's devices as experts use them: copies of each, experts, and parts of one."""
-        copies = self.dp * self.cp * self.tp // (self.ep * self._expert_tp)
-        return {"dp": copies, "ep": self.ep, "tp": self._expert_tp}
-
-    @property
-    def _expert_tp(self) -> int:
-        return self.expert_tp or (1 if self.dp // self.replicas * self.cp % self.ep else self.tp)
+        copies = self.dp * self.cp * self.tp // (self.ep * expert_tp_of(self))
+        return {"dp": copies, "ep": self.ep, "tp": expert_tp_of(self)}
 
     @property
     def _must_fold(self) -> bool:
-        return self.dp // self.replicas % self.ep > 0 or self._expert_tp != self.tp
+        return self.dp // self.replicas % self.ep > 0 or expert_tp_of(self) != self.tp
 
     @property
     def _is_folded(self) -> bool:
@@ -150,29 +146,6 @@ class Parallelism:
         carved = 1 if folded else self.ep
         size: int = {"dp": self.dp // carved, "ep": carved}.get(axis) or getattr(self, axis)
         return size
-
-    @property
-    def _group_sizes(self) -> dict[str, int]:
-        """How many devices take part in a transfer, by whom it is among."""
-        replicas, split = self.replicas if self.zero else 1, self._expert_tp
-        shards = self.dp // replicas * self.cp
-        return {
-            "tp": self.tp,
-            "cp": self.cp,
-            "ep": self.ep,
-            "pp": self.pp,
-            "dp": shards,
-            "replicas": replicas,
-            "expert_dp": shards * self.tp // (self.ep * split),
-            "expert_replicas": replicas,
-            "expert_tp": split,
-        }
-
-    def _but(self, **changes: object) -> "Parallelism":
-        """Like `dataclasses.replace`, for values that have been checked, and ten times as quick."""
-        plan = object.__new__(Parallelism)
-        plan.__dict__.update(self.__dict__, **changes)
-        return plan
 
     def __repr__(self) -> str:
         given = {f.name: value for f in fields(self) if (value := vars(self)[f.name]) != f.default}
@@ -212,3 +185,32 @@ def overlapped_axes(overlap: object) -> tuple[str, ...] | None:
     if isinstance(overlap, bool):
         return AXES if overlap else ()
     return tuple(sorted(axes_in(overlap, "overlap"), key=AXES.index))
+
+
+def expert_tp_of(plan: Parallelism) -> int:
+    """`expert_tp`, or its default."""
+    return plan.expert_tp or (1 if plan.dp // plan.replicas * plan.cp % plan.ep else plan.tp)
+
+
+def group_sizes(plan: Parallelism) -> dict[str, int]:
+    """How many devices take part in a transfer, by whom it is among."""
+    replicas, split = plan.replicas if plan.zero else 1, expert_tp_of(plan)
+    shards = plan.dp // replicas * plan.cp
+    return {
+        "tp": plan.tp,
+        "cp": plan.cp,
+        "ep": plan.ep,
+        "pp": plan.pp,
+        "dp": shards,
+        "replicas": replicas,
+        "expert_dp": shards * plan.tp // (plan.ep * split),
+        "expert_replicas": replicas,
+        "expert_tp": split,
+    }
+
+
+def changed_plan(plan: Parallelism, **changes: object) -> Parallelism:
+    """Like `dataclasses.replace`, for values that have been checked, and ten times as quick."""
+    changed = object.__new__(Parallelism)
+    changed.__dict__.update(plan.__dict__, **changes)
+    return changed

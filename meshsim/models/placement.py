@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshsim.models.allocation import Allocation
 from meshsim.models.mlps import nodes_reached
 from meshsim.models.operations import Transfer
-from meshsim.models.parallelism import Parallelism, divisors
-from meshsim.models.site import Site
+from meshsim.models.parallelism import Parallelism, divisors, expert_tp_of, group_sizes
 from meshsim.models.software import Software
 from meshsim.sharding import Mesh
 from meshsim.sharding.mesh import Axis
@@ -29,8 +29,8 @@ class Leg(NamedTuple):
 
 
 class Ranks:
-    def __init__(self, plan: Parallelism, site: Site, software: Software) -> None:
-        self.plan, self.site, self.software = plan, site, software
+    def __init__(self, plan: Parallelism, allocation: Allocation, software: Software) -> None:
+        self.plan, self.allocation, self.software = plan, allocation, software
         self.shape, self._groups = plan.shape, dict[str, Ints]()
 
     def along(self, axes: tuple[str, ...], stage: int | None = None) -> Ints:
@@ -50,7 +50,7 @@ class Ranks:
         """The axes of the mesh that make those groups, if some do."""
         plan = self.plan
         is_of_experts = among == "ep" or among.startswith("expert")
-        if among == "expert_tp" and plan._expert_tp == plan.tp:
+        if among == "expert_tp" and expert_tp_of(plan) == plan.tp:
             among, is_of_experts = "tp", False
         if (is_of_experts and plan._is_folded) or among.endswith(("nodes", "replicas")):
             return None
@@ -68,7 +68,7 @@ class Ranks:
 
     def _regrouped(self, among: str) -> Ints:
         """Lay ranks out as [the rest, copies, ep, expert_tp], or the like, and read off an axis."""
-        plan, sizes = self.plan, self.plan._group_sizes
+        plan, sizes = self.plan, group_sizes(self.plan)
         if among in ("ep across nodes", "ep within nodes"):
             by_node = self.groups("ep").reshape(-1, plan.ep // self._in_a_node, self._in_a_node)
             return _rows(by_node, 1 if among == "ep across nodes" else 2)
@@ -78,7 +78,7 @@ class Ranks:
         inner = ("cp", "ep") if not plan._is_folded else ("cp",)
         axes = ("dp", *inner, "tp")
         if plan._is_folded and sizes["replicas"] == 1:  # in the mesh's order, to take neighbours
-            last = ("tp",) if plan._expert_tp == plan.tp else ()
+            last = ("tp",) if expert_tp_of(plan) == plan.tp else ()
             axes = (*(axis for axis in self.shape if axis not in ("pp", *last)), *last)
         kinds = "expert_replicas", "expert_dp", "ep", "expert_tp"
         return _rows(self.along(axes).reshape(-1, *map(sizes.get, kinds)), 1 + kinds.index(among))
@@ -86,15 +86,15 @@ class Ranks:
     @cached_property
     def blocks(self) -> tuple[int, ...]:
         """The runs of ranks that are placed whole, or none if rank r is on the site's device r."""
-        plan, site = self.plan, self.site
-        if site.chosen is not None or site.room == 1 or plan.tp * plan.ep == 1:
+        plan, allocation = self.plan, self.allocation
+        if allocation.chosen is not None or allocation.room == 1 or plan.tp * plan.ep == 1:
             return ()
         spans = (self._span(among) for among in ("ep", "tp") if getattr(plan, among) > 1)
-        fitting = {max(n for n in divisors(span) if n <= site.room) for span in spans}
+        fitting = {max(n for n in divisors(span) if n <= allocation.room) for span in spans}
         blocks = tuple(sorted(fitting - {1}, reverse=True))
-        if site.devices[0] == 0 and all(site.room % block == 0 for block in blocks):
+        if allocation.devices[0] == 0 and all(allocation.room % block == 0 for block in blocks):
             return ()
-        plain, packed = site.devices[: plan.devices], site.packed(plan.devices, blocks)
+        plain, packed = allocation.devices[: plan.devices], allocation.packed(plan.devices, blocks)
         return blocks if self._crossings(packed) < self._crossings(plain) else ()
 
     def _span(self, among: str) -> int:
@@ -104,20 +104,20 @@ class Ranks:
 
     def _crossings(self, devices: Ints) -> list[int]:
         """How often the groups of tp, and then those of ep, step from one domain into another."""
-        domains = (self.site.domain[devices[self.groups(among)]] for among in ("tp", "ep"))
+        domains = (self.allocation.domain[devices[self.groups(among)]] for among in ("tp", "ep"))
         return [int(np.count_nonzero(np.diff(each))) for each in domains]
 
     @cached_property
     def devices(self) -> Ints:
         """By rank."""
         if self.blocks:
-            return self.site.packed(self.plan.devices, self.blocks)
-        return self.site.devices[: self.plan.devices]
+            return self.allocation.packed(self.plan.devices, self.blocks)
+        return self.allocation.devices[: self.plan.devices]
 
     @cached_property
     def _in_a_node(self) -> int:
         """Every group of ep is made of runs of so many ranks, each within one NVLink domain."""
-        domains = self.site.domain[self.devices[self.groups("ep")]]
+        domains = self.allocation.domain[self.devices[self.groups("ep")]]
         steps = np.flatnonzero(np.diff(domains).any(axis=0)) + 1
         return math.gcd(self.plan.ep, *steps.tolist())
 
@@ -139,7 +139,7 @@ class Ranks:
         return [across, *[Leg(action, nbytes, "ep within nodes")] * (self._in_a_node > 1)]
 
     def mesh(self) -> Mesh:
-        shape, topology = self.shape or {"dp": 1}, self.site.topology
+        shape, topology = self.shape or {"dp": 1}, self.allocation.topology
         if self.plan.ep == 1 or "ep" in shape:
             return Mesh(shape, topology, self.devices)
         mesh = FoldedMesh(shape, topology, self.devices)

@@ -7,7 +7,7 @@ from meshsim.compute.dtypes import BITS
 from meshsim.models.blocks import Matrix
 from meshsim.models.operations import HALF, OfWeights, Op, Splitting, chain, matmul
 from meshsim.models.parallelism import Parallelism
-from meshsim.models.software import Software
+from meshsim.models.software import Software, gradient_itemsize
 from meshsim.models.transformer import Transformer
 
 
@@ -47,7 +47,7 @@ class Share:
         inputs, outputs, dtype = matrix.inputs, matrix.outputs, self.dtype if narrow else "bfloat16"
         forward, (of_input, *of_weights), _ = matmul(tokens, inputs, outputs, batch, dtype)
         if not self.software.fused_accumulation:
-            total = HALF + 2 * self.software._gradient_bytes
+            total = HALF + 2 * gradient_itemsize(self.software)
             of_weights.append(MemoryBound(total * batch * inputs * outputs))
         backward = of_input, OfWeights(tuple(of_weights))
         if BITS[dtype] >= 16:

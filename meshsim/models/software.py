@@ -12,6 +12,7 @@ from meshsim.models.parallelism import overlapped_axes
 from meshsim.models.transformer import Transformer
 from meshsim.schedules.registry import find_algorithm
 from meshsim.topology import DeviceType
+from meshsim.topology.device import fit_origin
 from meshsim.units import Quantity, parse_size, parse_time
 from meshsim.workloads.actions import checked_interference
 
@@ -158,25 +159,6 @@ class Software:
         """
         return _among(name, _FRAMEWORKS + ENGINES, "software")
 
-    @property
-    def _overlap(self) -> tuple[str, ...]:
-        assert isinstance(self.overlap, tuple)
-        return self.overlap
-
-    @property
-    def _gradient_bytes(self) -> int:
-        return _GRADIENT_BYTES[self.gradient_dtype]
-
-    def _pace(self, replicas: int) -> float:
-        """How long the slowest of so many takes, where one alone takes 1.
-
-        This is Blom's approximation to the expected maximum of normal samples.
-
-        >>> [round(Software()._pace(n), 3) for n in (1, 8, 512)]
-        [1.0, 1.029, 1.061]
-        """
-        return 1 + self.spread * NormalDist().inv_cdf((replicas - 0.375) / (replicas + 0.25))
-
 
 # benchmarks/fit_training.py prints the figures that are fitted. docs/software.md says which.
 _FRAMEWORKS = (
@@ -268,7 +250,7 @@ _SINCE_HOPPER = ("h100", "h200", "gh200", "b200", "gb200", "mi300x")
 def software_for(given: Software | str | None, model: Transformer, device: DeviceType) -> Software:
     """With none given, take that of the published runs: for GPT before the H100, that of 2021."""
     if given is None:
-        is_recent = (device._measured_on or device.name) in _SINCE_HOPPER or "tpu" in device.name
+        is_recent = (fit_origin(device) or device.name) in _SINCE_HOPPER or "tpu" in device.name
         given = "megatron-core" if model.gated or is_recent else "megatron-2021"
     return _among(given, _FRAMEWORKS, "training software")
 
@@ -284,3 +266,24 @@ def _among(given: Software | str, choices: Sequence[Software], what: str) -> Sof
         if each.name == given:
             return each
     raise ShardingError(unknown(what, given, [each.name for each in choices]))
+
+
+def overlapped(software: Software) -> tuple[str, ...]:
+    """The axes whose transfers run beside compute."""
+    assert isinstance(software.overlap, tuple)
+    return software.overlap
+
+
+def gradient_itemsize(software: Software) -> int:
+    return _GRADIENT_BYTES[software.gradient_dtype]
+
+
+def slowest_pace(software: Software, replicas: int) -> float:
+    """How long the slowest of so many takes, where one alone takes 1.
+
+    This is Blom's approximation to the expected maximum of normal samples.
+
+    >>> [round(slowest_pace(Software(), n), 3) for n in (1, 8, 512)]
+    [1.0, 1.029, 1.061]
+    """
+    return 1 + software.spread * NormalDist().inv_cdf((replicas - 0.375) / (replicas + 0.25))

@@ -203,47 +203,15 @@ class Transformer:
         return Layer(filled(layer.attention), mlp, layer.norms)
 
     def _parameters_with(self, experts: str) -> int:
-        total = self._embedding(1) + self._head(1) - self.tied * self._table(1)
+        total = (
+            embedding_parameters(self, 1)
+            + head_parameters(self, 1)
+            - self.tied * vocabulary_parameters(self, 1)
+        )
         for layer, times in self._kinds.items():
-            routed = getattr(layer.mlp, experts, 0) * self._expert(layer, 1)
-            total += times * (self._shared(layer, 1) + routed)
+            routed = getattr(layer.mlp, experts, 0) * expert_parameters(self, layer, 1)
+            total += times * (dense_parameters(self, layer, 1) + routed)
         return total
-
-    @property
-    def _norm(self) -> int:
-        return self.hidden * (1 + self.bias)
-
-    def _unsplit(self, layer: Layer) -> int:
-        """The part of a layer that every device of tp holds whole."""
-        attention, mlp = (block.matrices(self.hidden, 1) for block in (layer.attention, layer.mlp))
-        whole = sum(each.parameters for each in attention + mlp if not each.split)
-        biases = (bool(attention[-1].bias) + bool(layer.mlp.bias)) * self.hidden
-        return layer.norms * self._norm + whole + biases
-
-    # The rest count what one of `tp` devices holds. It splits matrices, and replicates norms.
-
-    def _shared(self, layer: Layer, tp: int) -> int:
-        """The part of a layer that every token goes through."""
-        matrices = layer.attention.matrices(self.hidden, tp) + layer.mlp.matrices(self.hidden, tp)
-        vectors = layer.attention.vectors(tp) + layer.norms * self._norm
-        routing = layer.mlp.router_vectors if isinstance(layer.mlp, Experts) else 0
-        return sum(each.parameters for each in matrices) + vectors + routing
-
-    def _expert(self, layer: Layer, tp: int) -> int:
-        """One of its routed experts, or 0 if it has none."""
-        if not isinstance(layer.mlp, Experts):
-            return 0
-        return sum(each.parameters for each in layer.mlp.expert.matrices(self.hidden, tp))
-
-    def _table(self, tp: int) -> int:
-        """The vocabulary's matrix, padded until it splits evenly."""
-        return -(-self.vocab // tp) * self.hidden
-
-    def _embedding(self, tp: int) -> int:
-        return self._table(tp) + self.positions * self.hidden
-
-    def _head(self, tp: int) -> int:
-        return self._table(tp) + self._norm
 
 
 def _check(layer: Layer) -> None:
@@ -260,3 +228,57 @@ def _check(layer: Layer) -> None:
             raise ShardingError(undivided("experts", mlp.count, "groups", mlp.groups, remedy))
         open_to_a_token = mlp.count // mlp.groups * mlp.top_groups
         whole_number(mlp.top_k, "top_k", ShardingError, 1, open_to_a_token)
+
+
+def norm_parameters(model: Transformer) -> int:
+    return model.hidden * (1 + model.bias)
+
+
+def unsplit_parameters(model: Transformer, layer: Layer) -> int:
+    """The part of a layer that every device of tp holds whole."""
+    attention, mlp = (block.matrices(model.hidden, 1) for block in (layer.attention, layer.mlp))
+    whole = sum(each.parameters for each in attention + mlp if not each.split)
+    biases = (bool(attention[-1].bias) + bool(layer.mlp.bias)) * model.hidden
+    return layer.norms * norm_parameters(model) + whole + biases
+
+
+def dense_parameters(model: Transformer, layer: Layer, tp: int) -> int:
+    """What one of `tp` devices holds of the part of a layer that every token goes through."""
+    matrices = layer.attention.matrices(model.hidden, tp) + layer.mlp.matrices(model.hidden, tp)
+    vectors = layer.attention.vectors(tp) + layer.norms * norm_parameters(model)
+    routing = layer.mlp.router_vectors if isinstance(layer.mlp, Experts) else 0
+    return sum(each.parameters for each in matrices) + vectors + routing
+
+
+def expert_parameters(model: Transformer, layer: Layer, tp: int) -> int:
+    """What one of `tp` devices holds of one routed expert, or 0 if the layer has none."""
+    if not isinstance(layer.mlp, Experts):
+        return 0
+    return sum(each.parameters for each in layer.mlp.expert.matrices(model.hidden, tp))
+
+
+def vocabulary_parameters(model: Transformer, tp: int) -> int:
+    """What one of `tp` devices holds of the vocabulary's matrix, padded until it splits evenly."""
+    return -(-model.vocab // tp) * model.hidden
+
+
+def embedding_parameters(model: Transformer, tp: int) -> int:
+    return vocabulary_parameters(model, tp) + model.positions * model.hidden
+
+
+def head_parameters(model: Transformer, tp: int) -> int:
+    return vocabulary_parameters(model, tp) + norm_parameters(model)
+
+
+def distinct_layers(model: Transformer) -> dict[Layer, int]:
+    """In order of appearance, and how many there are of each."""
+    return model._kinds
+
+
+def layer_kinds(model: Transformer) -> tuple[int, ...]:
+    """By layer, its place among the distinct ones."""
+    return model._kind_of
+
+
+def expert_blocks(model: Transformer) -> tuple[Experts, ...]:
+    return model._routed

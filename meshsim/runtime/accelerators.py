@@ -6,11 +6,11 @@ host runs ahead, until it asks for a result. All of this only writes the rank's 
 
 from collections.abc import Iterable
 
-from meshsim.runtime.ranks import Call, Entry, Verb, Work
+from meshsim.runtime.ranks import Call, Entry, LocalAction, Verb
 from meshsim.workloads.actions import COMPUTE_STREAM, DELAY, HOLD
 from meshsim.workloads.steps import HOST_STREAM
 
-MARK = Work(DELAY, 0.0, "")
+MARK = LocalAction(DELAY, 0.0, "")
 
 
 class Accelerator:
@@ -21,18 +21,18 @@ class Accelerator:
         self.stream = COMPUTE_STREAM
         self.blocks_host = False  # whether it is the host that waits for the calls now being made
         self.allocated, self.is_open = 0, True
-        self._issuing = Entry("compute", Work(DELAY, host_time, "launch"), HOST_STREAM)
+        self._issuing = Entry("compute", LocalAction(DELAY, host_time, "launch"), HOST_STREAM)
         self._issued: tuple[int, ...] = ()
         self._latest: dict[str, int] = {}
         self._host_awaits: set[Call] = set()
 
-    def launch(self, work: Work) -> int:
+    def launch(self, work: LocalAction) -> int:
         self._issued = (self._add(self._issuing),)
         return self._add(Entry("compute", work, self.stream, self._issued))
 
-    def note(self, verb: Verb, subject: Call | Work) -> None:
+    def note(self, verb: Verb, subject: Call | LocalAction) -> None:
         """A call is posted on the stream in use, and waited for on the one that is in use then."""
-        if isinstance(subject, Work):
+        if isinstance(subject, LocalAction):
             self._add(Entry(verb, subject, self.stream, self._issued))
         elif verb == "post":
             self._host_awaits.update([subject] * self.blocks_host)
@@ -59,13 +59,13 @@ class Accelerator:
     def hold(self, nbytes: int, name: str) -> None:
         """Take memory, or give it back. An allocator does so in program order: on one stream."""
         self.allocated += nbytes
-        self.log.append(Entry("compute", Work(HOLD, nbytes, name)))
+        self.log.append(Entry("compute", LocalAction(HOLD, nbytes, name)))
 
     def is_latest(self, place: int) -> bool:
         """Whether nothing has been given to the stream in use since then."""
         return self._latest.get(self.stream) == place
 
-    def rewrite(self, place: int, work: Work) -> None:
+    def rewrite(self, place: int, work: LocalAction) -> None:
         self.log[place] = self.log[place]._replace(subject=work)
 
     def _add(self, entry: Entry) -> int:

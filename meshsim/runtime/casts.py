@@ -19,9 +19,10 @@ from meshsim.runtime.combining import COMBINERS, reduced
 from meshsim.runtime.groups import Group
 from meshsim.runtime.kinds import MOST_RUN_OF_A_KIND, Conduct, Kinds, groups_by_rank
 from meshsim.runtime.logs import Log
-from meshsim.runtime.ranks import Call, Rank, Work
+from meshsim.runtime.ranks import Call, LocalAction, Rank
 from meshsim.runtime.stand_ins import Gift, gift_of, spread
 from meshsim.runtime.terms import Array
+from meshsim.topology.parts import network_of
 from meshsim.workloads.actions import Compute
 
 __tracebackhide__ = True
@@ -86,7 +87,7 @@ class Cast:
         teams = sorted(tuple(sorted(team)) for team in nx.connected_components(self._running))
         conduct = functools.cache(lambda number: self._conduct(number, groups[number]))
         self._kinds = Kinds(
-            teams, groups, mesh.topology._network.host[mesh.ranks].tolist(), conduct
+            teams, groups, network_of(mesh.topology).host[mesh.ranks].tolist(), conduct
         )
         for number in sorted(self._kinds.wanted):
             self._call_up(number)
@@ -128,7 +129,7 @@ class Cast:
         which = {group: i for i, group in enumerate(groups)}
         for entry in self._ranks[number].log or ():
             subject = entry.subject
-            if isinstance(subject, Work):
+            if isinstance(subject, LocalAction):
                 everything.append(entry)
                 if isinstance(action := subject.action, Compute):
                     totals[0] += action.flops

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from meshsim.errors import ShardingError, whole_number
-from meshsim.runtime import meetings
+from meshsim.runtime import collective_matching
 from meshsim.runtime.buffers import (
     LocalBuffers,
     array_of,
@@ -55,38 +55,25 @@ class Communicator(Endpoint):
     - `async_op=True`: return a Request at once.
     """
 
-    @classmethod
-    def _of(cls, rank: Rank, group: Group) -> "Communicator":
-        if group not in rank.communicators:
-            rank.communicators[group] = cls(rank, group)
-        found: Communicator = rank.communicators[group]
-        return found
-
-    @classmethod
-    def _running(cls, caller: str) -> "Communicator":
-        """The program's own communicator, on the rank that has the turn."""
-        rank = current_rank(caller)
-        return cls._of(rank, rank.world)
-
     def __getitem__(self, axis: Axis) -> "Communicator":
         """The communicator of the ranks that differ from this one only along a mesh axis."""
         self._require_alive()
         if self._group.axes is None:
             raise ShardingError(f"{self._group} has no axes. Index the program's own communicator.")
         axes = axis_names_in(axis, self._group.axes)
-        return self._of(self._rank, self._group.along(axes, self._rank.number))
+        return communicator_of(self._rank, self._group.along(axes, self._rank.number))
 
     def split(self, color: Hashable, key: Number = 0) -> "Communicator | None":
         """A communicator for each colour, in order of `key` and then of rank. None joins none."""
         if not isinstance(color := single(color), Hashable):
             raise ShardingError(f"a colour is a number, a string or a tuple, not {color!r}.")
         key = whole_number(single(key), "the key", ShardingError, -(2**63))
-        group = self._meet(Terms("split"), (color, key))
-        return group and self._of(self._rank, group)
+        group = meet(self, Terms("split"), (color, key))
+        return group and communicator_of(self._rank, group)
 
     def clone(self) -> "Communicator":
         """A communicator of the same ranks, whose calls never match this one's."""
-        return self._of(self._rank, self._meet(Terms("clone"), None))
+        return communicator_of(self._rank, meet(self, Terms("clone"), None))
 
     def barrier(self, **options: Unpack[Options]) -> Any:
         """Wait until every rank is here."""
@@ -179,10 +166,6 @@ class Communicator(Endpoint):
     def _root(self, root: Number) -> int:
         return self._group.checked_position(root, "root")
 
-    def _meet(self, terms: Terms, data: Any) -> Any:
-        """A collective that moves no array."""
-        return perform(self._call(terms, data), meetings.arrive, lambda call: call.result, False)
-
     def _collective(
         self,
         terms: Terms,
@@ -204,7 +187,7 @@ class Communicator(Endpoint):
             terms = Terms(terms[0], text(label), *terms[2:-1], algorithm)
         call = self._call(terms, data)
         call.out = room
-        return perform(call, meetings.arrive, _deliver, async_op)
+        return perform(call, collective_matching.arrive, _deliver, async_op)
 
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self._group}>"
@@ -245,3 +228,24 @@ def _require_fit(like: Array, options: Options) -> None:
     """Where a rank knows the shape of its result, a wrong `out` is its own mistake."""
     if isinstance(out := options.get("out"), np.ndarray) and not fits(like, out):
         raise ShardingError(f"the result is {describe(like)}, but out is {describe(out)}.")
+
+
+def communicator_of(rank: Rank, group: Group) -> Communicator:
+    """A rank has one for each group."""
+    if group not in rank.communicators:
+        rank.communicators[group] = Communicator(rank, group)
+    found: Communicator = rank.communicators[group]
+    return found
+
+
+def running_communicator(caller: str) -> Communicator:
+    """The program's own communicator, on the rank that has the turn."""
+    rank = current_rank(caller)
+    return communicator_of(rank, rank.world)
+
+
+def meet(comm: Communicator, terms: Terms, data: Any) -> Any:
+    """A collective that moves no array."""
+    return perform(
+        comm._call(terms, data), collective_matching.arrive, lambda call: call.result, False
+    )

@@ -11,7 +11,7 @@ from meshsim.runtime.buffers import describe
 from meshsim.runtime.ranks import Call, Rank
 from meshsim.runtime.terms import Array, Terms
 from meshsim.runtime.threads import users_stacks
-from meshsim.support.sites import Site
+from meshsim.support.call_sites import CallSite
 
 _MOST_ENTRIES = 10
 _MOST_EXAMPLES = 3
@@ -19,7 +19,7 @@ _MOST_EXAMPLES = 3
 _NOUNS = {"buffers": "number of local buffers"}
 
 
-def _entry(headline: str, site: Site | None) -> str:
+def _entry(headline: str, site: CallSite | None) -> str:
     return f"  {headline}" + (f"\n    at {site.quoted()}" if site else "")
 
 
@@ -61,7 +61,7 @@ def _spelled(terms: Terms, differing_piece: int | None = None) -> str:
 
 def _alike(calls: Iterable[Call], differing_piece: int | None = None) -> list[str]:
     """An entry for each distinct call and site, with the ranks that made it."""
-    ranks: dict[tuple[str, Site], list[int]] = defaultdict(list)
+    ranks: dict[tuple[str, CallSite], list[int]] = defaultdict(list)
     for call in calls:
         ranks[_spelled(call.terms, differing_piece), call.site].append(call.rank.number)
     return [_entry(f"{name_ranks(who)}: {what}", site) for (what, site), who in ranks.items()]
@@ -111,7 +111,7 @@ def mislabelled(send: Call, receive: Call) -> MismatchError:
     return MismatchError(_report(headline, _alike([send, receive])))
 
 
-def changed_in_flight(call: Call, buffer: str, waited_at: Site) -> MismatchError:
+def changed_in_flight(call: Call, buffer: str, waited_at: CallSite) -> MismatchError:
     headline = (
         f"rank {call.rank.number} changed a buffer, {buffer}, while it was in flight. "
         "Wait for the request first, or pass a copy."
@@ -129,16 +129,16 @@ def _action(call: Call) -> str:
 def awaited_ranks(call: Call, absent: dict[tuple[int, int], tuple[int, ...]]) -> tuple[int, ...]:
     """The ranks that a call waits for; none if any will do."""
     group = call.group
-    if call.number not in group.meetings:
+    if call.number not in group.arrivals:
         return () if call.peer is None else (group.members[call.peer],)
     if (key := (id(group), call.number)) not in absent:
-        present = group.meetings[call.number]
+        present = group.arrivals[call.number]
         absent[key] = tuple(m for i, m in enumerate(group.members) if i not in present)
     return absent[key]
 
 
 def _waiting_entries(calls: Sequence[Call], awaited: dict[int, tuple[int, ...]]) -> list[str]:
-    alike: dict[tuple[str, str, Site], list[int]] = defaultdict(list)
+    alike: dict[tuple[str, str, CallSite], list[int]] = defaultdict(list)
     for call in calls:
         verb = "poll" if call.rank.polling is call else "wait"
         alike[verb, _action(call), call.site].append(call.rank.number)
@@ -161,11 +161,11 @@ def _waiting_entries(calls: Sequence[Call], awaited: dict[int, tuple[int, ...]])
 def _others(ranks: Sequence[Rank]) -> list[str]:
     """Ranks that wait for something other than a call: an event, a queue, a thread or a sleep."""
     outside = [r for r in ranks if r.ident and not (r.ended or r.blocked_in or r.polling)]
-    alike: dict[Site | None, list[int]] = defaultdict(list)
+    alike: dict[CallSite | None, list[int]] = defaultdict(list)
     for rank, stack in zip(outside, users_stacks(outside), strict=True):
         own = [line for line in stack if not line.filename.startswith(rank.libraries)]
         own = [line for line in own if not _is_standard(line.filename)] or own
-        alike[Site(own[-1].filename, own[-1].lineno or 0) if own else None].append(rank.number)
+        alike[CallSite(own[-1].filename, own[-1].lineno or 0) if own else None].append(rank.number)
     return [
         _entry(f"{name_ranks(who)} wait{'s' * (len(who) == 1)}, but not in a call", site)
         for site, who in alike.items()
@@ -201,8 +201,8 @@ def _ended_entries(ranks: Sequence[Rank]) -> list[str]:
 def _first_disagreement(calls: Iterable[Call]) -> MismatchError | None:
     """Among collectives that not every member has reached."""
     groups = dict.fromkeys(call.group for call in calls)
-    meetings = (meeting for group in groups for meeting in group.meetings.values())
-    return next(filter(None, (disagreement(list(each.values())) for each in meetings)), None)
+    arrivals = (meeting for group in groups for meeting in group.arrivals.values())
+    return next(filter(None, (disagreement(list(each.values())) for each in arrivals)), None)
 
 
 def stall(ranks: Sequence[Rank]) -> MeshsimError:
@@ -227,7 +227,7 @@ def left_over(ranks: Sequence[Rank]) -> MismatchError | None:
     calls = [call for call in calls if not call.timed_out]
     if not calls:
         return None
-    alike: dict[tuple[str, Site], list[int]] = defaultdict(list)
+    alike: dict[tuple[str, CallSite], list[int]] = defaultdict(list)
     for call in calls:
         lost = not call.done and call.terms.operation == "send"
         fault = "the message was never received" if lost else "the request was never waited for"

@@ -8,15 +8,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from meshsim.compute.dtypes import dtype_name
 from meshsim.compute.kernels import Kernel
 from meshsim.errors import MismatchError, ShardingError, TopologyError, whole_number
-from meshsim.runtime import messages
+from meshsim.runtime import message_matching
 from meshsim.runtime.buffers import array_of, checked_out, fill
 from meshsim.runtime.groups import Group, single
-from meshsim.runtime.ranks import Call, Rank, Work
+from meshsim.runtime.ranks import Call, LocalAction, Rank
 from meshsim.runtime.requests import Request, perform
 from meshsim.runtime.terms import Array, Terms
 from meshsim.sharding import Mesh
+from meshsim.support.call_sites import CallSite, call_site
 from meshsim.support.memory import raw_bytes
-from meshsim.support.sites import Site, call_site
 from meshsim.topology import Device
 from meshsim.units import Quantity, parse_time
 from meshsim.workloads.actions import AtPeak, Compute, checked_flops
@@ -32,7 +32,7 @@ class Endpoint:
     def __init__(self, rank: Rank, group: Group) -> None:
         self._rank, self._group = rank, group
         self._position = group.position_of[rank.number]
-        self._destroyed_at: Site | None = None
+        self._destroyed_at: CallSite | None = None
 
     @property
     def rank(self) -> int:
@@ -90,9 +90,9 @@ class Endpoint:
                 kernel_seconds(kernel, self.mesh.topology.device_type(devices[0]), False)
             except TopologyError as error:
                 raise TopologyError(f"{error} Give `seconds` otherwise.") from None
-            work = Work(Compute((kernel,), kernel.flops), factor)
+            work = LocalAction(Compute((kernel,), kernel.flops), factor)
         else:
-            work = Work(Compute((), flops), parse_time(seconds) * factor)
+            work = LocalAction(Compute((), flops), parse_time(seconds) * factor)
         self._rank.note("compute", work)
         record(self.mesh, Step(work.action, work.amount, devices, work.name))
 
@@ -150,7 +150,7 @@ class Endpoint:
         peer, tag = self._group.checked_position(dst, "dst"), _checked_tag(tag)
         call = self._call(Terms("send", text(label), dtype=data.dtype, shape=data.shape), data)
         call.peer, call.tag = peer, tag
-        return perform(call, messages.offer, lambda call: None, asynchronous)
+        return perform(call, message_matching.offer, lambda call: None, asynchronous)
 
     def _receive(
         self,
@@ -168,7 +168,7 @@ class Endpoint:
         room = None if out is None else checked_out(out, None)
         peer = None if src is None else self._group.checked_position(src, "src")
         tag = None if tag is None else _checked_tag(tag)
-        call = self._call(Terms(messages.RAW_RECEIVE if raw else "recv", text(label)), None)
+        call = self._call(Terms(message_matching.RAW_RECEIVE if raw else "recv", text(label)), None)
         call.out, call.peer, call.tag = room, peer, tag
 
         def deliver(call: Call) -> Any:
@@ -177,7 +177,7 @@ class Endpoint:
             data = call.result if out is None else out
             return (data, call.peer, call.tag) if with_sender else data
 
-        return perform(call, messages.ask, deliver, async_op)
+        return perform(call, message_matching.ask, deliver, async_op)
 
     def _call(self, terms: Terms, data: Any) -> Call:
         if self._destroyed_at:
@@ -200,3 +200,15 @@ def _checked_tag(tag: object) -> int:
 
 def text(label: object) -> str | None:
     return None if label is None else str(label)
+
+
+def rank_of(comm: Endpoint) -> Rank:
+    return comm._rank
+
+
+def group_of(comm: Endpoint) -> Group:
+    return comm._group
+
+
+def require_alive(comm: Endpoint) -> None:
+    comm._require_alive()

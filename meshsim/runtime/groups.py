@@ -37,7 +37,7 @@ class Group:
         self.offspring: dict[Hashable, Group] = {}
         self.gatherings: dict[str, dict[int, Call]] = {}  # of create_world: by name, then new rank
         self.collectives_called = [0] * self.size
-        self.meetings: dict[int, dict[int, Call]] = {}  # by number, then by position
+        self.arrivals: dict[int, dict[int, Call]] = {}  # by number, then by position
         # Both by (receiver, sender, tag), oldest first. A receive has the number of its arrival.
         self.sends: dict[Address, OrderedDict[Call, int]] = defaultdict(OrderedDict)
         self.receives: dict[Address, OrderedDict[Call, int]] = defaultdict(OrderedDict)

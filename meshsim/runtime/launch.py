@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 from meshsim.errors import DeadlockError, MismatchError, ShardingError, whole_number
 from meshsim.runtime import blocking, diagnosis
 from meshsim.runtime.casts import Cast
-from meshsim.runtime.communicator import Communicator
+from meshsim.runtime.communicator import Communicator, communicator_of
 from meshsim.runtime.faults import Kill, Slow
 from meshsim.runtime.groups import Group
 from meshsim.runtime.logs import Log, steps_of
 from meshsim.runtime.ranks import CURRENT, Rank
 from meshsim.runtime.scheduler import Scheduler
 from meshsim.sharding import Mesh
-from meshsim.support.sites import PACKAGE
+from meshsim.support.call_sites import PACKAGE
 from meshsim.units import Quantity, parse_time
 from meshsim.workloads.recording import ACTIVE, record
 
@@ -85,7 +85,7 @@ def launch(
         CURRENT.set(rank)
         ACTIVE.set(())  # the caller's traces get the whole run, once it has ended
         try:
-            return program(Communicator._of(rank, world))
+            return program(communicator_of(rank, world))
         except BaseException:
             if rank.killed_at:  # a library may have turned Killed into an error of its own
                 return None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshsim.runtime.ranks import Entry, Work
+from meshsim.runtime.ranks import Entry, LocalAction
 from meshsim.runtime.traffic import Traffic
 from meshsim.sharding import Mesh
 from meshsim.topology.network import Ints
@@ -80,17 +80,19 @@ def steps_of(mesh: Mesh, logs: Sequence[Log], joins_messages: bool = False) -> l
     With `joins_messages`, so do messages that lie side by side, as those of pipelines do.
     """
     transfers = _Transfers(joins_messages)
-    lines: dict[int, dict[tuple[str, Work | _Transfer, str, str, tuple[int, ...]], list[int]]] = {}
+    lines: dict[
+        int, dict[tuple[str, LocalAction | _Transfer, str, str, tuple[int, ...]], list[int]]
+    ] = {}
     for number, (_, entries, start) in enumerate(logs):
         for place, (verb, subject, stream, after) in enumerate(entries, start):
             line = lines.setdefault(place, defaultdict(list))
-            if isinstance(subject, Work):
+            if isinstance(subject, LocalAction):
                 line[verb, subject, subject.name, stream, after].append(number)
             elif subject.traffic and not subject.traffic.is_free:
                 name = subject.terms.operation if verb == "wait" else ""
                 line[verb, transfers.of(subject.traffic, place), name, stream, after].append(number)
             elif after or stream != Entry._field_defaults["stream"]:  # others may be after it
-                line[verb, Work(DELAY, 0.0, ""), "", stream, after].append(number)
+                line[verb, LocalAction(DELAY, 0.0, ""), "", stream, after].append(number)
 
     @functools.cache
     def devices(*numbers: int) -> Ints:
@@ -105,7 +107,7 @@ def steps_of(mesh: Mesh, logs: Sequence[Log], joins_messages: bool = False) -> l
             earlier = sorted(set(found)) if places else []
             for number in numbers:
                 step_at[number][place] = own
-            if isinstance(what, Work):
+            if isinstance(what, LocalAction):
                 steps.append(Step(*what[:2], devices(*numbers), name, stream, earlier))
                 continue
             if does == "post":

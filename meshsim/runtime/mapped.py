@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from meshsim.arrays.array import ShardedArray
+from meshsim.arrays.array import ShardedArray, data_of
 from meshsim.arrays.create import from_shards, shard
 from meshsim.arrays.resharding import reshard
 from meshsim.errors import ShardingError
@@ -106,7 +106,7 @@ def _place(mesh: Mesh, automatic: set[str], path: str, spec: Any, leaves: list[A
         _require_manual(mesh, spec, automatic)
         if not isinstance(x, ShardedArray):
             return _Mapped(shard(narrowed(x), mesh, spec))
-        x._data()
+        data_of(x)
         if x.sharding == NamedSharding(mesh, spec):
             return _Mapped(x)
         return _Mapped(reshard(x, spec, mesh))

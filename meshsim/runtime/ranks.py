@@ -18,7 +18,7 @@ from meshsim.runtime.scheduler import Scheduler
 from meshsim.runtime.terms import Out, Terms
 from meshsim.runtime.traffic import Traffic
 from meshsim.runtime.turns import OWN, Turn
-from meshsim.support.sites import Site, call_site
+from meshsim.support.call_sites import CallSite, call_site
 from meshsim.workloads.actions import COMPUTE_STREAM, SECONDS, Compute, Delay, Hold
 
 __tracebackhide__ = True
@@ -40,7 +40,7 @@ class Call:
     group: Group
     position: int  # of the rank, in the group
     terms: Terms
-    site: Site
+    site: CallSite
     data: Any = None  # what it gives
     out: Out = None  # where the result must fit
     number: int | None = None  # of a collective: how many the group had before it
@@ -61,7 +61,7 @@ class Call:
                 rank.scheduler.wake(turn)
 
 
-class Work(NamedTuple):
+class LocalAction(NamedTuple):
     action: Compute | Delay | Hold
     amount: float
     name: str = "compute"
@@ -71,7 +71,7 @@ class Entry(NamedTuple):
     """A line of a rank's log, from which the workload is written after the run."""
 
     verb: Verb
-    subject: Call | Work
+    subject: Call | LocalAction
     stream: str = COMPUTE_STREAM
     after: tuple[int, ...] = ()  # earlier lines, on other streams
 
@@ -88,11 +88,13 @@ class Rank(Turn):
         self.pools = WeakKeyDictionary[ThreadPoolExecutor, ThreadPoolExecutor]()  # its own copies
         self.unwaited: dict[Call, None] = {}
         self.log: list[Entry] | None = None
-        self.streams: Callable[[Verb, Call | Work], None] | None = None  # writes the log, if given
+        self.streams: Callable[[Verb, Call | LocalAction], None] | None = (
+            None  # writes the log, if given
+        )
         self.matcher: Callable[[Call, Callable[[Call], None]], None] | None = None
         self.calls_made = 0
         self.kill_at: float = np.inf
-        self.killed_at: Site | None = None
+        self.killed_at: CallSite | None = None
         self.compute_factor, self.call_delay = 1.0, 0.0
 
     @cached_property
@@ -115,7 +117,7 @@ class Rank(Turn):
             turn.stop()
         return turn
 
-    def begin_call(self, skip: int = 0) -> Site:
+    def begin_call(self, skip: int = 0) -> CallSite:
         """The moment at which faults strike, and at which a seeded run may switch ranks.
 
         skip: how many frames, from the caller outwards, are known to be meshsim's.
@@ -127,7 +129,7 @@ class Rank(Turn):
             self.killed_at = self.killed_at or site
             raise Killed
         if self.call_delay:
-            self.note("compute", Work(SECONDS, self.call_delay))
+            self.note("compute", LocalAction(SECONDS, self.call_delay))
         if self.scheduler.shuffles:
             self.scheduler.give_way(turn)
         return site
@@ -190,7 +192,7 @@ class Rank(Turn):
         """The calls that its threads wait for, or poll."""
         return [call for turn in (self, *self.others) if (call := turn.blocked_in or turn.polling)]
 
-    def note(self, verb: Verb, subject: Call | Work) -> None:
+    def note(self, verb: Verb, subject: Call | LocalAction) -> None:
         if self.streams:
             self.streams(verb, subject)
         elif self.log is not None:

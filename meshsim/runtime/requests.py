@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from meshsim.runtime import diagnosis, meetings, messages
+from meshsim.runtime import collective_matching, diagnosis, message_matching
 from meshsim.runtime.buffers import copy_of, describe, leaves
 from meshsim.runtime.ranks import Call
+from meshsim.support.call_sites import call_site
 from meshsim.support.memory import raw_bytes
-from meshsim.support.sites import call_site
 from meshsim.workloads.recording import ACTIVE, record
 
 __tracebackhide__ = True
@@ -80,26 +80,6 @@ class Request:
             self.wait()
         return call.done
 
-    def _finish_early(self) -> Callable[[], None]:
-        """Get the result now. The rank's clock waits when the returned function is called."""
-        return partial(_note_wait, self._call) if self._finish() else lambda: None
-
-    def _block_for(self, seconds: float) -> str | None:
-        """If the call is not complete in time: who waits for whom."""
-        return self._call.rank.block_for(self._call, seconds)
-
-    def _withdraw(self) -> None:
-        """Take back a call that has timed out, so that no later call matches it."""
-        call = self._call
-        if not call.done:
-            meetings.leave(call) if call.number is not None else messages.withdraw(call)
-        call.rank.unwaited.pop(call, None)
-
-    def _abandon(self) -> None:
-        """Let the call complete, and drop its result."""
-        self._call.rank.block(self._call)
-        self._call.rank.unwaited.pop(self._call, None)
-
     def _finish(self) -> bool:
         """Get the result, with no mark on the rank's clock. False if that was done before."""
         call, rank = self._call, self._call.rank
@@ -121,3 +101,33 @@ class Request:
     def __repr__(self) -> str:
         state = "in flight" if self._call in self._call.rank.unwaited else "done"
         return f"<Request {self._call.terms.operation} from {self._call.site}: {state}>"
+
+
+def finish_early(request: Request) -> Callable[[], None]:
+    """Get the result now. The rank's clock waits when the returned function is called."""
+    return partial(_note_wait, request._call) if request._finish() else lambda: None
+
+
+def block_for(request: Request, seconds: float) -> str | None:
+    """If the call is not complete in time: who waits for whom."""
+    return request._call.rank.block_for(request._call, seconds)
+
+
+def withdraw(request: Request) -> None:
+    """Take back a call that has timed out, so that no later call matches it."""
+    call = request._call
+    if not call.done:
+        collective_matching.leave(call) if call.number is not None else message_matching.withdraw(
+            call
+        )
+    call.rank.unwaited.pop(call, None)
+
+
+def abandon(request: Request) -> None:
+    """Let the call complete, and drop its result."""
+    request._call.rank.block(request._call)
+    request._call.rank.unwaited.pop(request._call, None)
+
+
+def call_of(request: Request) -> Call:
+    return request._call

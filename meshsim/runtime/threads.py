@@ -15,7 +15,7 @@ from types import FrameType
 import meshsim_kernels
 from meshsim.errors import MeshsimError
 from meshsim.runtime.turns import Stopped, Turn
-from meshsim.support.sites import PACKAGE
+from meshsim.support.call_sites import PACKAGE
 
 __tracebackhide__ = True
 

@@ -11,7 +11,7 @@ from meshsim.runtime.groups import Group
 from meshsim.runtime.terms import Terms
 from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
-from meshsim.support.sites import Site
+from meshsim.support.call_sites import CallSite
 from meshsim.topology.network import Ints
 from meshsim.workloads.actions import Communicate
 from meshsim.workloads.recording import Step
@@ -29,7 +29,7 @@ class Traffic:
 
     terms: Terms
     group: Group
-    site: Site
+    site: CallSite
     sizes: int | Sequence[int] | Sequence[Sequence[int]]
     ends: tuple[int, int] | None = None  # of a message: the positions of sender and receiver
     copies: Ints | None = None  # if it stands for the same in several groups: a row for each

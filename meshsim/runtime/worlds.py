@@ -5,7 +5,7 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from meshsim.errors import MismatchError, ShardingError, whole_number
-from meshsim.runtime.communicator import Communicator
+from meshsim.runtime.communicator import Communicator, communicator_of
 from meshsim.runtime.groups import Group, single
 from meshsim.runtime.ranks import Call, current_rank
 from meshsim.runtime.requests import perform
@@ -52,7 +52,7 @@ def create_world(
 
     call = Call(me, me.world, rank, Terms(f"create_world({size}, name={name!r})"), me.begin_call())
     joined: Group = perform(call, arrive, lambda call: call.result, asynchronous=False)
-    return Communicator._of(me, joined)
+    return communicator_of(me, joined)
 
 
 def _clash(*calls: Call) -> MismatchError:

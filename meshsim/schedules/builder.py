@@ -7,7 +7,7 @@ from meshsim.schedules.collectives import PARTITIONED
 from meshsim.schedules.goal import Goal
 from meshsim.schedules.listing import steps_of
 from meshsim.schedules.schedule import Schedule
-from meshsim.schedules.spelling import table_of_rows
+from meshsim.schedules.transfer_table import table_of_rows
 
 
 class ScheduleBuilder:

@@ -5,14 +5,15 @@ import random
 
 import numpy as np
 
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.topology.network import Ints
+from meshsim.topology.parts import network_of
 
 _MAX_SEARCHED_RANKS = 64
 _SEARCH_BUDGET = 60_000  # steps of the search for disjoint rings, for each try at their number
 
 
-def ring_orders(request: Request) -> Ints:
+def ring_orders(request: ScheduleRequest) -> Ints:
     """One row for each channel: the ranks in the order in which its ring visits them.
 
     Hosts are visited in group order, so a poor placement gives a slow ring. On a generic shape
@@ -47,10 +48,10 @@ def _across_hosts(hosts: Ints) -> Ints:
     return start + zigzag(np.arange(sizes.min())[:, None], position, size)
 
 
-def _over_direct_links(request: Request) -> Ints:
+def _over_direct_links(request: ScheduleRequest) -> Ints:
     rings: tuple[tuple[int, ...], ...] = ()
     if 2 < request.ranks <= _MAX_SEARCHED_RANKS:
-        network = request._required_topology()._network
+        network = network_of(request._required_topology())
         rank_of = np.full(len(network.names), -1)
         rank_of[request.members] = np.arange(request.ranks)
         direct = (network.tail < network.devices) & (network.head < network.devices)

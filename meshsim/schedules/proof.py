@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from meshsim.errors import ScheduleError
 from meshsim.schedules.goal import Goal
-from meshsim.schedules.spelling import Table
+from meshsim.schedules.transfer_table import TransferTable
 
 # Which chunk a slot holds, and as bit sets, the ranks counted in it at least once and at least
 # twice. A slot that has gone wrong holds the reason instead.
@@ -28,7 +28,7 @@ def _lowest(ranks: int) -> int:
     return (ranks & -ranks).bit_length() - 1
 
 
-def prove(goal: Goal, chunks: int, tables: Iterable[Table]) -> None:
+def prove(goal: Goal, chunks: int, tables: Iterable[TransferTable]) -> None:
     written: dict[Slot, Symbol] = {}
 
     def held(slot: Slot) -> Symbol | None:

@@ -23,8 +23,8 @@ from meshsim.schedules.algorithms.ring import ring
 from meshsim.schedules.algorithms.torus import torus
 from meshsim.schedules.collectives import COLLECTIVES, checked_collective
 from meshsim.schedules.goal import Goal
-from meshsim.schedules.request import Request
-from meshsim.schedules.schedule import Schedule
+from meshsim.schedules.request import ScheduleRequest
+from meshsim.schedules.schedule import Schedule, require_proof
 from meshsim.topology import Topology
 
 DEFAULT_CHUNKS = 4
@@ -35,13 +35,13 @@ MAX_CHANNELS = 64
 @dataclass(frozen=True)
 class Algorithm:
     name: str
-    write: Callable[[Request], Schedule]
+    write: Callable[[ScheduleRequest], Schedule]
     collectives: tuple[str, ...]
     pipelined: bool = False  # it takes `chunks`, and repeats each of its steps once a chunk
     channelled: bool = False  # it takes `channels`
     built_in: bool = True
 
-    def build(self, request: Request, chunks: int | None = None) -> Schedule:
+    def build(self, request: ScheduleRequest, chunks: int | None = None) -> Schedule:
         """The schedule for a request; `chunks` overrides the request's."""
         request = replace(request, chunks=chunks) if chunks else request
         cut_to_suit = self.pipelined and request.chunks is None
@@ -60,10 +60,10 @@ class Algorithm:
         recipe = functools.partial(self.build, request)
         return replace(written, algorithm=self.name, _recipe=recipe, _cut_to_suit=cut_to_suit)
 
-    def _check(self, request: Request, written: Schedule) -> None:
+    def _check(self, request: ScheduleRequest, written: Schedule) -> None:
         if not self.built_in:
             require_goal(written, request._goal)
-            written._require_proof()
+            require_proof(written)
         elif not self.pipelined and request.chunks not in (None, written.chunks):
             raise ScheduleError(f"it is no pipeline, and always has {written.chunks} chunks")
         elif not self.channelled and request.channels not in (None, 1):
@@ -140,7 +140,7 @@ def find_algorithm(name: str, collective: str) -> Algorithm:
 
 
 def register_algorithm(
-    name: str, collectives: str | Iterable[str], write: Callable[[Request], Schedule]
+    name: str, collectives: str | Iterable[str], write: Callable[[ScheduleRequest], Schedule]
 ) -> None:
     """Add an algorithm, or replace one that you added. On ideal networks "auto" considers it.
 
@@ -182,5 +182,5 @@ def schedule(
         chunks = whole_number(chunks, "chunks", ScheduleError, 1, MAX_CHUNKS)
     if channels is not None:
         channels = whole_number(channels, "channels", ScheduleError, 1, MAX_CHANNELS)
-    request = Request(goal, topology, np.arange(goal.ranks), chunks, channels)
+    request = ScheduleRequest(goal, topology, np.arange(goal.ranks), chunks, channels)
     return find_algorithm(algorithm, collective).build(request)

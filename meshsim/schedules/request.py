@@ -13,6 +13,7 @@ from meshsim.schedules.patterns import Step
 from meshsim.schedules.schedule import Schedule
 from meshsim.topology import Topology
 from meshsim.topology.network import Ints
+from meshsim.topology.parts import network_of
 
 
 class Groups(NamedTuple):
@@ -26,7 +27,7 @@ class Groups(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class ScheduleRequest:
     """The argument of an algorithm. Rank r of its schedule is device `members[r]` of `topology`."""
 
     _goal: Goal
@@ -50,7 +51,7 @@ class Request:
     @cached_property
     def hosts(self) -> Ints | None:
         """The host of each rank, if all have one. A rack on one NVLink switch is one host."""
-        hosts = None if self.topology is None else self.topology._network.domain[self.members]
+        hosts = None if self.topology is None else network_of(self.topology).domain[self.members]
         return None if hosts is None or hosts.min() < 0 else hosts
 
     def _schedule(

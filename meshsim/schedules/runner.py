@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from meshsim.errors import ScheduleError
 from meshsim.schedules.collectives import PARTITIONED, REDUCING, check_reduction
 from meshsim.schedules.goal import Goal
-from meshsim.schedules.spelling import Table
+from meshsim.schedules.transfer_table import TransferTable
 from meshsim.support.memory import as_native, require_host_memory
 from meshsim_kernels.hops import divide, run_hops
 
@@ -37,7 +37,7 @@ def run_on_buffers(
     goal: Goal,
     chunks: int,
     slots: tuple[int, int],
-    tables: Iterable[Table],
+    tables: Iterable[TransferTable],
     buffers: Sequence[ArrayLike],
     op: str,
 ) -> list[NDArray[Any]]:
@@ -73,7 +73,9 @@ def run_on_buffers(
     return [row[:, :part].flatten()[:length].reshape(rows[0].shape) for row in padded]
 
 
-def _run_table(state: NDArray[Any], empty: NDArray[np.bool_], table: Table, op: str) -> None:
+def _run_table(
+    state: NDArray[Any], empty: NDArray[np.bool_], table: TransferTable, op: str
+) -> None:
     _, per_row, width = state.shape
     sources, targets = table.src * per_row + table.chunk, table.dst * per_row + table.into
     # The first chunk to reach an empty slot has nothing to be reduced with.

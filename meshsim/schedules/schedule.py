@@ -12,8 +12,8 @@ from meshsim.schedules.goal import Goal
 from meshsim.schedules.patterns import Step
 from meshsim.schedules.proof import prove
 from meshsim.schedules.runner import run_on_buffers
-from meshsim.schedules.spelling import Table, chunks_in, join, spell
 from meshsim.schedules.structure import fan_in, with_pipelines
+from meshsim.schedules.transfer_table import TransferTable, chunks_in, join, tabulate
 from meshsim.support.display import picture
 
 MAX_RUN = 2**26
@@ -69,7 +69,7 @@ class Schedule:
 
     def transfers(self) -> Iterator[Transfer]:
         """Every chunk sent, in order."""
-        for table in self._tables(MAX_LISTED, "list"):
+        for table in tables_of(self, MAX_LISTED, "list"):
             yield from map(Transfer, *(column.tolist() for column in table))
 
     def verify(self) -> None:
@@ -77,7 +77,7 @@ class Schedule:
 
         Raises ScheduleError, naming a rank, a chunk and a contributor, if not.
         """
-        prove(self._goal, self.chunks, self._tables(MAX_LISTED, "prove"))
+        prove(self._goal, self.chunks, tables_of(self, MAX_LISTED, "prove"))
 
     def run(self, buffers: Sequence[ArrayLike], op: str = "sum") -> list[NDArray[Any]]:
         """Each rank's row after the schedule, given its row before, with rounding at every hop.
@@ -86,7 +86,7 @@ class Schedule:
         promises nothing, such as off the root of a reduce, a row holds what was left there.
         """
         shape = (self.ranks + self.switches, self.chunks + self.scratch)
-        tables = self._tables(MAX_RUN, "run")
+        tables = tables_of(self, MAX_RUN, "run")
         return run_on_buffers(self._goal, self.chunks, shape, tables, buffers, op)
 
     @cached_property
@@ -98,28 +98,14 @@ class Schedule:
     def _fan_in(self) -> int:
         return fan_in(self._steps, self.ranks)
 
-    def _require_proof(self) -> None:
-        """Verify a user's schedule, once. The built-in algorithms are proved by the tests."""
-        if not self._recipe and "_proved" not in self.__dict__:
-            self.verify()
-            self.__dict__["_proved"] = True
-
     @cached_property
     def _chunks_handled(self) -> int:
         sent = sum(step.repeat * chunks_in(send) for step in self._steps for send in step.sends)
         return max(sent, self.ranks * self.chunks)
 
     @cached_property
-    def _whole_table(self) -> Table:
-        return join(list(spell(self._steps)))
-
-    def _tables(self, limit: int, verb: str) -> Iterable[Table]:
-        if (count := self._chunks_handled) > limit:
-            raise ScheduleError(
-                f"cannot {verb} {self}: it handles {count:,} chunks, and the limit is {limit:,}. "
-                "`estimate` and `abstract` arrays price it at any size."
-            )
-        return [self._whole_table] if count <= _MAX_KEPT else spell(self._steps)
+    def _whole_table(self) -> TransferTable:
+        return join(list(tabulate(self._steps)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._recipe:
@@ -137,3 +123,47 @@ class Schedule:
             f"{counted(self.ranks, 'rank')}, {counted(self.chunks, 'chunk')}, "
             f"{counted(self.steps, 'step')}>"
         )
+
+
+def require_proof(schedule: Schedule) -> None:
+    """Verify a user's schedule, once. The built-in algorithms are proved by the tests."""
+    if not schedule._recipe and "_proved" not in schedule.__dict__:
+        schedule.verify()
+        schedule.__dict__["_proved"] = True
+
+
+def tables_of(schedule: Schedule, limit: int, verb: str) -> Iterable[TransferTable]:
+    """Every chunk sent, in batches. `verb` names what is refused past the limit."""
+    if (count := schedule._chunks_handled) > limit:
+        raise ScheduleError(
+            f"cannot {verb} {schedule}: it handles {count:,} chunks, and the limit is {limit:,}. "
+            "`estimate` and `abstract` arrays price it at any size."
+        )
+    return [schedule._whole_table] if count <= _MAX_KEPT else tabulate(schedule._steps)
+
+
+def written_steps(schedule: Schedule) -> tuple[Step, ...]:
+    return schedule._steps
+
+
+def priced_steps(schedule: Schedule) -> tuple[Step, ...]:
+    """As `written_steps`, but a pipeline that a builder wrote out is one repeated step."""
+    return schedule._pattern
+
+
+def fan_in_of(schedule: Schedule) -> int:
+    return schedule._fan_in
+
+
+def is_cut_to_suit(schedule: Schedule) -> bool:
+    """Whether it is a pipeline whose number of chunks was left open."""
+    return schedule._cut_to_suit
+
+
+def recipe_of(schedule: Schedule) -> Callable[[int | None], Schedule] | None:
+    """What builds it again, given a number of pipeline chunks. A builder's has none."""
+    return schedule._recipe
+
+
+def schedule_goal(schedule: Schedule) -> Goal:
+    return schedule._goal

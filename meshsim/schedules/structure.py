@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from meshsim.schedules.patterns import AllPairs, Pairs, Send, Step
-from meshsim.schedules.spelling import Table, by_step, join, spell, spell_send
+from meshsim.schedules.transfer_table import TransferTable, by_step, join, spell_send, tabulate
 
 # Counts (source, destination, how many hops the chunk has behind it).
 _Sent: TypeAlias = Counter[tuple[int, int, int]]
@@ -48,7 +48,7 @@ def fan_in(steps: Sequence[Step], ranks: int) -> int:
 
 def with_pipelines(steps: Sequence[Step]) -> tuple[Step, ...]:
     """Plain steps, with each run that streams chunks down the same paths made one pipeline."""
-    sent, found, start = _sent_by_step(join(list(spell(steps)))), [], 0
+    sent, found, start = _sent_by_step(join(list(tabulate(steps)))), [], 0
     weights = [sum(count * abs(hash(key)) for key, count in each.items()) for each in sent]
     while start < len(steps):
         for turns in range(_first_drop(sent, start), 1, -1):
@@ -63,7 +63,7 @@ def with_pipelines(steps: Sequence[Step]) -> tuple[Step, ...]:
     return tuple(found)
 
 
-def _sent_by_step(table: Table) -> list[_Sent]:
+def _sent_by_step(table: TransferTable) -> list[_Sent]:
     # Number the slots that are used, which may be few among many.
     width = max(table.chunk.max(initial=0), table.into.max(initial=0)) + 1
     ends = np.concatenate([table.src * width + table.chunk, table.dst * width + table.into])

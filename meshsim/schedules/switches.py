@@ -6,19 +6,20 @@ from meshsim.errors import ScheduleError
 from meshsim.support.caches import remember
 from meshsim.topology import Topology
 from meshsim.topology.network import Ints, Network
+from meshsim.topology.parts import memo_of, network_of, search_router_of
 
 _MAX_SEARCHED_SWITCHES = 256
 
 
 def nearest_reducer(topology: Topology, members: Ints) -> Ints:
     """For each row of devices, the node of the reducing switch that is nearest to all of them."""
-    network = topology._network
+    network = network_of(topology)
     if not network.reduces[network.devices :].any():
         raise ScheduleError(f"no switch of {topology.name} can reduce")
     adjacent = neighbouring_reducer(topology)[members]
     chosen = np.where(adjacent.min(axis=1) == adjacent.max(axis=1), adjacent[:, 0], -1)
     if chosen.min() < 0:
-        reducers = remember(topology._memo, _far_reaching, lambda: _far_reaching(network))
+        reducers = remember(memo_of(topology), _far_reaching, lambda: _far_reaching(network))
         chosen = np.where(chosen < 0, _search(topology, members, reducers), chosen)
     if chosen.min() < 0:
         raise ScheduleError(f"no switch of {topology.name} that can reduce reaches a whole group")
@@ -27,7 +28,7 @@ def nearest_reducer(topology: Topology, members: Ints) -> Ints:
 
 def neighbouring_reducer(topology: Topology) -> Ints:
     """By device, a reducing switch that it has a link to, or -1."""
-    return remember(topology._memo, _neighbouring, lambda: _neighbouring(topology._network))
+    return remember(memo_of(topology), _neighbouring, lambda: _neighbouring(network_of(topology)))
 
 
 def _neighbouring(network: Network) -> Ints:
@@ -55,7 +56,7 @@ def _search(topology: Topology, members: Ints, reducers: Ints) -> Ints:
     chosen, best = np.full(len(members), -1), np.full(len(members), np.inf)
     for switch in reducers.tolist():
         out, back = (
-            topology._search_router.hops_from(switch, way)[members] for way in (False, True)
+            search_router_of(topology).hops_from(switch, way)[members] for way in (False, True)
         )
         hops = np.where(np.minimum(out, back) < 0, np.inf, out + back).sum(axis=1)
         chosen, best = np.where(hops < best, switch, chosen), np.minimum(hops, best)

@@ -15,6 +15,7 @@ from meshsim.sharding.reports import rank_table
 from meshsim.support.display import picture
 from meshsim.topology import Device, Topology, switch
 from meshsim.topology.network import MAX_DEVICES, Ints
+from meshsim.topology.parts import with_name
 
 Axis: TypeAlias = str | Sequence[str]
 
@@ -87,7 +88,7 @@ class Mesh:
         order = np.arange(layout.size()) if ranks is None else _checked_ranks(ranks, layout.size())
         needed = int(order.max()) + 1
         if topology is None:
-            topology = switch(needed)._with(name="ideal switch (100 GB/s, 1 us a link)")
+            topology = with_name(switch(needed), "ideal switch (100 GB/s, 1 us a link)")
         if not isinstance(topology, Topology):
             raise ShardingError(
                 f"topology must be a Topology, as from hardware(), not {topology!r}."
@@ -237,3 +238,24 @@ class Mesh:
         in_order = np.array_equal(self.ranks, np.arange(self.size))
         ranks = np.array2string(self.ranks, separator=", ", threshold=16)
         return f"Mesh({self.shape}, {self.topology!r}{'' if in_order else f', ranks={ranks}'})"
+
+
+def axis_sizes_of(mesh: Mesh) -> tuple[tuple[str, int], ...]:
+    """Its shape, in a form that can be hashed."""
+    return mesh._axes
+
+
+def mesh_key(mesh: Mesh) -> Hashable:
+    """What tells it from the other meshes of its topology."""
+    return mesh._key
+
+
+def first_group(mesh: Mesh, axis: str) -> Ints:
+    """The ranks along an axis from the first device of the mesh that it was cut from."""
+    return mesh._given_ranks.take(indices_of(mesh._modes[axis]))
+
+
+def rank_strides(mesh: Mesh) -> dict[str, int]:
+    """By axis, how far apart in rank its first two devices are."""
+    ranks = mesh._given_ranks
+    return {a: abs(int(ranks[m(1 % m.size())] - ranks[0])) for a, m in mesh._modes.items()}

@@ -45,7 +45,7 @@ class Tabular(ABC):
         """A new dict for each row."""
 
     @abstractmethod
-    def _view(self) -> View: ...
+    def _view(self, most: int = ...) -> View: ...
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
         """Return CSV, and write it to `path` if one is given.
@@ -159,11 +159,11 @@ class Table(Tabular, Sequence[Record]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Table) and self.to_records() == other.to_records()
 
-    def _view(self) -> View:
+    def _view(self, most: int = _MOST_ROWS_SHOWN) -> View:
         errors = self["error"] if "error" in self._columns else []
         failed = sum(error is not None for error in errors)
         names = [name for name in self._columns if name != "error" or failed]
-        first = self[:_MOST_ROWS_SHOWN].to_records()
+        first = self[:most].to_records()
         notes = []
         if len(first) < len(self):
             notes.append(f"... and {len(self) - len(first):,} more rows.")
@@ -180,3 +180,7 @@ class Table(Tabular, Sequence[Record]):
             "".join(">" if is_numeric else "<" for is_numeric in numeric),
             notes or ([] if first else ["The table is empty."]),
         )
+
+
+def view_of(table: Tabular, rows: int) -> View:
+    return table._view(rows)

@@ -9,7 +9,7 @@ import numpy as np
 from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
 from meshsim.schedules.listing import schedule_of
-from meshsim.schedules.spelling import Table
+from meshsim.schedules.transfer_table import TransferTable
 from meshsim.synthesis.flows import balance_flows, fewest_transfers, plan_of_flows, with_slots
 from meshsim.synthesis.hops import Hops
 from meshsim.synthesis.plans import Plan
@@ -75,7 +75,7 @@ class Candidates:
 
     def _schedule(self, plan: Plan, step: Ints) -> Schedule:
         src, dst = self._hops.src[plan.hop], self._hops.dst[plan.hop]
-        table = Table(step, src, dst, plan.chunk, plan.chunk, plan.reduce)
+        table = TransferTable(step, src, dst, plan.chunk, plan.chunk, plan.reduce)
         if self._is_flow:
             table = with_slots(plan, table, self._goal.ranks)
         order = np.lexsort((table.chunk, table.dst, table.src, table.reduce, table.step))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshsim.schedules.spelling import Table, join
+from meshsim.schedules.transfer_table import TransferTable, join
 from meshsim.synthesis.hops import Hops
 from meshsim.synthesis.plans import Plan
 from meshsim.topology.network import Floats, Ints
@@ -120,7 +120,7 @@ def plan_of_flows(hops: Hops, flows: Flows, per_pair: int) -> Plan:
     return Plan(hops.ranks * per_pair, hop, chunk, target + 1, target, copies, turn)
 
 
-def with_slots(plan: Plan, table: Table, ranks: int) -> Table:
+def with_slots(plan: Plan, table: TransferTable, ranks: int) -> TransferTable:
     """Say where in a row each transfer of a timed plan is read, and where it lands.
 
     A chunk waits in scratch at each stop on its way. It waits at its goal too, if the chunk that
@@ -151,7 +151,7 @@ def with_slots(plan: Plan, table: Table, ranks: int) -> Table:
         home[late],
         table.reduce[late],
     )
-    return join([table._replace(chunk=chunk, into=into), Table(*moves)])
+    return join([table._replace(chunk=chunk, into=into), TransferTable(*moves)])
 
 
 def _scratch(rank: Ints, start: Ints, end: Ints, ranks: int) -> Ints:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from meshsim.cost import libraries
+from meshsim.cost import library_overheads
 from meshsim.cost.placement import Placement
-from meshsim.cost.prices import Tariff
-from meshsim.cost.profile import Profile
+from meshsim.cost.prices import Overheads
+from meshsim.cost.schedule_summary import ScheduleSummary
 from meshsim.topology.levels import joined
 from meshsim.topology.network import Flags, Floats, Ints, Network
 from meshsim.topology.routing import pairs_of
@@ -60,7 +60,7 @@ class Hops:
         return np.asarray(self.seconds.T @ chunks * nbytes)
 
 
-def hops_of(placement: Placement, like: Profile) -> Hops:
+def hops_of(placement: Placement, like: ScheduleSummary) -> Hops:
     """On a machine, its library slows the hops as it would those of the schedule `like`."""
     from scipy import sparse  # slow to import, and only needed here
 
@@ -75,11 +75,13 @@ def hops_of(placement: Placement, like: Profile) -> Hops:
     enters_rank = np.isin(router.network.head[router.narrowest_link], groups[0])
     ranks_entered = np.bincount(hop, shares * enters_rank[links] * (group == 0), len(src))
 
-    tariff = Tariff(None, np.ones(len(like.kinds)))
+    overheads = Overheads(None, np.ones(len(like.kinds)))
     if known := placement.topology.calibration:
-        tariff = libraries.tariff_in_bulk(known, like)
-    speed = router.bandwidth * tariff.efficiency[router.kind]
-    latency = routes.latency + np.where(placement.leaves_host(pairs), tariff.remote_hop, tariff.hop)
+        overheads = library_overheads.overheads_in_bulk(known, like)
+    speed = router.bandwidth * overheads.efficiency[router.kind]
+    latency = routes.latency + np.where(
+        placement.leaves_host(pairs), overheads.remote_hop, overheads.hop
+    )
     seconds = sparse.csr_array((shares / speed[links], (hop, links)), (len(src), len(speed)))
     slowest = latency.reshape(len(src), -1).max(axis=1)
     is_direct = is_routed & (ranks_entered < 2 - 1e-9)

@@ -8,7 +8,7 @@ import numpy as np
 from meshsim.cost.choices import LIBRARY_SENDS
 from meshsim.cost.estimates import Estimate, best_built_in, cheapest
 from meshsim.cost.placement import Placement, place
-from meshsim.cost.profile import profile
+from meshsim.cost.schedule_summary import summarise
 from meshsim.cost.simulation import simulation_of
 from meshsim.errors import ScheduleError
 from meshsim.schedules import Schedule
@@ -16,8 +16,8 @@ from meshsim.schedules.goal import Goal
 from meshsim.schedules.listing import table_of
 from meshsim.sharding.mesh import Axis, Mesh
 from meshsim.synthesis.candidates import Candidates
-from meshsim.synthesis.clock import Clock
 from meshsim.synthesis.hops import hops_of
+from meshsim.synthesis.time_limit import TimeLimit
 from meshsim.topology import Topology
 from meshsim.units import Quantity, parse_size, parse_time
 
@@ -68,7 +68,7 @@ def synthesize(
     placement, size = place(on, axis), parse_size(nbytes)
     goal = Goal.checked(collective, placement.ranks, root, None)
     _check(goal, placement)
-    with Clock(math.inf if time_limit is None else parse_time(time_limit), progress) as clock:
+    with TimeLimit(math.inf if time_limit is None else parse_time(time_limit), progress) as clock:
         built_in = best_built_in(goal, size, placement)
         found: list[Estimate] = []
         if goal.ranks > 1 and built_in.time > built_in.lower_bound * (1 + 1e-9):
@@ -98,11 +98,11 @@ def _check(goal: Goal, placement: Placement) -> None:
 
 
 def _search(
-    goal: Goal, placement: Placement, built_in: Estimate, clock: Clock
+    goal: Goal, placement: Placement, built_in: Estimate, clock: TimeLimit
 ) -> Iterator[Estimate]:
     """Cut ever finer, until the bound is near, that stops helping, or MSCCL could not load it."""
     clock.tick()
-    like = profile(placement.schedule(goal, LIBRARY_SENDS), placement)
+    like = summarise(placement.schedule(goal, LIBRARY_SENDS), placement)
     candidates = Candidates(goal, hops_of(placement, like), built_in.nbytes, clock.tick)
     # A library can charge far more for a step than the rough count does.
     has_library = placement.topology.calibration is not None
@@ -130,7 +130,7 @@ def _most_work(schedule: Schedule) -> int:
 
 
 def _winner(
-    built_in: Estimate, found: list[Estimate], placement: Placement, clock: Clock
+    built_in: Estimate, found: list[Estimate], placement: Placement, clock: TimeLimit
 ) -> Schedule:
     """Of those whose estimate is no slower than the built-in one's, the quickest event by event.
 

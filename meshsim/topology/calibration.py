@@ -108,13 +108,8 @@ class Calibration:
             _count(saved["fabric_measurements"]),
         )
 
-    def _advice(self) -> list[str]:
-        lines = [f"  {run}: {', '.join(names)}" for run, names in self.to_measure.items()]
-        heading = "The measurements could not fix every parameter. Measure next:"
-        return [heading, *lines] if lines else []
-
     def __str__(self) -> str:
-        return "\n".join([repr(self), *self._advice()])
+        return "\n".join([repr(self), *advice_lines(self)])
 
     def __repr__(self) -> str:
         fitted = counted(self.measurements, "measurement")
@@ -154,3 +149,25 @@ def _migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
     parameters = saved["parameters"] | NOT_IN_VERSION_1[saved["library"]]
     added = {"unfixed": (), "fabric": None, "chip": None, "fabric_measurements": 0}
     return {**saved, **added, "parameters": parameters}
+
+
+def advice_lines(calibration: Calibration) -> list[str]:
+    lines = [f"  {run}: {', '.join(names)}" for run, names in calibration.to_measure.items()]
+    heading = "The measurements could not fix every parameter. Measure next:"
+    return [heading, *lines] if lines else []
+
+
+def constants_of(calibration: Calibration) -> dict[str, float]:
+    """Its fitted parameters, and those that are held fixed."""
+    return calibration._constants
+
+
+def fitted_to(calibration: Calibration, across_fabric: bool) -> str:
+    """The measurements behind it, in words."""
+    words = f"a calibration fitted to {counted(calibration.measurements, 'measurement')}"
+    if calibration._chip:
+        words += f" of {calibration._chip}"
+    if across_fabric and calibration.fabric:
+        count = calibration._fabric_measurements
+        words += f" and {count:,} published ones across {FABRICS[calibration.fabric]}"
+    return words

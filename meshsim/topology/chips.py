@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from meshsim.topology.device import DeviceType
+from meshsim.topology.device import DeviceType, with_fit
 from meshsim.topology.kernel_fit import KernelFit
 
 _FOLDER = Path(__file__).with_name("machines")
@@ -88,7 +88,7 @@ def upgraded(saved: DeviceType) -> DeviceType:
         flops = {dtype: rate * 1e12 for dtype, rate in listed if rate}
         if saved == DeviceType(name, f"{memory}GB", f"{bandwidth}TB/s", flops):
             document = yaml.safe_load((_FOLDER / f"{machine}.yaml").read_text(encoding="utf-8"))
-            return from_data_sheet(document["device"] | {"memory": saved.memory})._with_fit(
-                fit_of(machine)
+            return with_fit(
+                from_data_sheet(document["device"] | {"memory": saved.memory}), fit_of(machine)
             )
     return saved

@@ -75,18 +75,10 @@ class DeviceType:
         """The constants of its kernels' times by name. An ideal device has none."""
         return self._fit.constants._asdict() if self._fit else {}
 
-    @property
-    def _measured_on(self) -> str | None:
-        """The device that the constants first came from, which may be this one. None if ideal."""
-        return (self._fit.measured_on or self.name) if self._fit else None
-
-    def _with_fit(self, fit: KernelFit | None) -> "DeviceType":
-        return DeviceType(self.name, self.memory, self.memory_bandwidth, self.flops, fit)
-
     def _with_constants(self, **changes: float) -> "DeviceType":
         """The same with some constants changed. An ideal device gets typical ones for the rest."""
         fit = self._fit or KernelFit({})
-        return self._with_fit(KernelFit(self.constants | changes, fit.measured_on, fit.kernels))
+        return with_fit(self, KernelFit(self.constants | changes, fit.measured_on, fit.kernels))
 
     @cached_property
     def _memo(self) -> dict[Hashable, Any]:
@@ -150,3 +142,21 @@ def device_of(*values: object) -> Device | None:
         if isinstance(found, Device):
             return found
     return None
+
+
+def fit_origin(device: DeviceType) -> str | None:
+    """The device that the constants first came from, which may be this one. None if ideal."""
+    return (device._fit.measured_on or device.name) if device._fit else None
+
+
+def with_fit(device: DeviceType, fit: KernelFit | None) -> DeviceType:
+    return DeviceType(device.name, device.memory, device.memory_bandwidth, device.flops, fit)
+
+
+def fit_of(device: DeviceType) -> KernelFit | None:
+    return device._fit
+
+
+def device_memo(device: DeviceType) -> dict[Hashable, Any]:
+    """Where to keep what is derived from a device type."""
+    return device._memo

@@ -17,7 +17,7 @@ from meshsim.topology import reports, storage
 from meshsim.topology.calibration import Calibration
 from meshsim.topology.device import Device, DeviceType
 from meshsim.topology.graphs import from_networkx, to_networkx
-from meshsim.topology.hosts import devices_on, only_devices
+from meshsim.topology.hosts import devices_on
 from meshsim.topology.levels import levels_of
 from meshsim.topology.network import Flags, Ints, Network
 from meshsim.topology.relays import with_relays
@@ -286,15 +286,3 @@ class Topology:
 
     def __repr__(self) -> str:
         return f"<Topology {self.name}: {counted(self.size, 'device')}>"
-
-
-def with_notes(topology: Topology, notes: Iterable[str]) -> Topology:
-    return topology._with(notes=tuple(notes))
-
-
-def only_on(topology: Topology, hosts: str) -> Topology:
-    """What a job on these hosts sees: their devices, numbered from 0, and the switches between."""
-    network = only_devices(topology._network, devices_on(topology._network, hosts))
-    part = topology._with(network=network, name=f"{hosts} of {topology.name}")
-    part._require_connected("without the other hosts, ")
-    return part

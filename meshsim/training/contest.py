@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshsim.models.parallelism import Parallelism
+from meshsim.models.parallelism import Parallelism, changed_plan
 from meshsim.sweeps.running import run_all
 from meshsim.training.memory import Memory
 from meshsim.training.program import Program
@@ -120,7 +120,10 @@ class Contest:
         below, apart = (_ROUNDING, _ROUNDING) if is_few else (_WORTH_TRYING, _APART)
         for other, order in screen.bounds(Program(job, plan), best.time * (1 - below)):
             if bound * (1 + apart) < other < best.time * (1 - below):
-                bound, tried = other, step_of(job, plan._but(order=screen.orders[order].order))
+                bound, tried = (
+                    other,
+                    step_of(job, changed_plan(plan, order=screen.orders[order].order)),
+                )
                 best = tried if tried.time < best.time * (1 - _ROUNDING) else best
         return best
 

@@ -12,12 +12,12 @@ from meshsim.compute.dtypes import dtype_name, rate_of
 from meshsim.compute.kernels import Kernel
 from meshsim.compute.timing import seconds
 from meshsim.errors import ShardingError, whole_number
+from meshsim.models.allocation import Allocation
 from meshsim.models.layers import Parts
-from meshsim.models.parallelism import Parallelism
+from meshsim.models.parallelism import Parallelism, changed_plan, expert_tp_of
 from meshsim.models.share import Recipe
-from meshsim.models.site import Site
 from meshsim.models.software import Software, software_for
-from meshsim.models.transformer import Transformer
+from meshsim.models.transformer import Transformer, layer_kinds
 from meshsim.support.caches import remember
 from meshsim.topology import Topology
 from meshsim.training.pipeline import Pipeline
@@ -41,8 +41,8 @@ class Job:
         self.model, self.topology = model, topology
         self.batch = whole_number(batch, "batch, in sequences,", ShardingError, 1, MAX_BATCH)
         self.seq = whole_number(seq, "seq, in tokens,", ShardingError, 1, MAX_SEQ)
-        self.site = Site(topology, ranks)
-        self.device, self.capacity = self.site.device, self.site.capacity
+        self.allocation = Allocation(topology, ranks)
+        self.device, self.capacity = self.allocation.device, self.allocation.capacity
         self.software, self.dtype = software_for(software, model, self.device), dtype_name(dtype)
         if not self.dtype.startswith(("float4", "float8", "float16", "bfloat16")):
             raise ShardingError(
@@ -66,7 +66,7 @@ class Job:
 
     @property
     def _rest(self) -> tuple[str, tuple[int, ...] | None, float]:
-        return self.dtype, self.site.chosen, self.imbalance
+        return self.dtype, self.allocation.chosen, self.imbalance
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self.__reduce__() == other.__reduce__()
@@ -98,14 +98,16 @@ class Job:
 
     def parts(self, plan: Parallelism) -> Parts:
         # Of dp and pp, parts know only whether there is anyone else along them.
-        copies, split = plan.dp // plan.replicas * plan.cp, plan._expert_tp
+        copies, split = plan.dp // plan.replicas * plan.cp, expert_tp_of(plan)
         others = copies > 1, copies * plan.tp > plan.ep * split, plan.pp > 1 and plan.schedule
         axes = plan.tp, plan.cp, plan.ep, split
         key = axes, others, plan.microbatch, plan.recompute, plan.sequence_parallel
         recipe = self.model, self.seq, self.software, self.dtype, self.imbalance
-        return remember(self._parts, key, lambda: Parts(Recipe(*recipe), plan._but(zero=1)))
+        return remember(
+            self._parts, key, lambda: Parts(Recipe(*recipe), changed_plan(plan, zero=1))
+        )
 
     def pipeline(self, plan: Parallelism) -> Pipeline:
         schedule = plan.schedule if plan.pp > 1 else "1f1b"
         key = plan.pp, plan.interleave, self.microbatches(plan), schedule
-        return remember(self._pipelines, key, lambda: Pipeline(self.model._kind_of, *key))
+        return remember(self._pipelines, key, lambda: Pipeline(layer_kinds(self.model), *key))

@@ -8,7 +8,8 @@ import numpy as np
 from meshsim.models.amounts import Amounts
 from meshsim.models.layers import Part, Parts, Weights
 from meshsim.models.operations import FLOAT, HALF
-from meshsim.models.parallelism import Parallelism
+from meshsim.models.parallelism import Parallelism, group_sizes
+from meshsim.models.software import gradient_itemsize
 from meshsim.support.caches import remember
 from meshsim.training.job import Job
 from meshsim.training.pipeline import Contents, Pipeline, Stage
@@ -56,8 +57,8 @@ def stage_weights(parts: Parts, stage: Stage) -> Weights:
 def resident(job: Job, plan: Parallelism, parts: Parts, stage: Stage) -> dict[str, int]:
     """What is there for the whole step."""
     software, weights = job.software, stage_weights(parts, stage)
-    whole, shard = sum(weights), sum(weights.shards(plan._group_sizes))
-    gradient, buffers = software._gradient_bytes, parts.buffers
+    whole, shard = sum(weights), sum(weights.shards(group_sizes(plan)))
+    gradient, buffers = gradient_itemsize(software), parts.buffers
     held = {
         "weights": HALF * (shard if plan.zero >= 3 else whole),
         "gradients": gradient * (shard if plan.zero >= 2 else whole),

@@ -5,7 +5,14 @@ from typing import NamedTuple
 from meshsim.compute import MemoryBound
 from meshsim.models.layers import BACKWARD, FORWARD, Part, Weights
 from meshsim.models.operations import HALF, Pass, Transfer, settled
-from meshsim.models.parallelism import Parallelism
+from meshsim.models.parallelism import Parallelism, group_sizes
+from meshsim.models.software import gradient_itemsize, overlapped, slowest_pace
+from meshsim.models.transformer import (
+    distinct_layers,
+    norm_parameters,
+    unsplit_parameters,
+    vocabulary_parameters,
+)
 from meshsim.training.job import Job
 from meshsim.training.memory import stage_weights
 
@@ -34,7 +41,7 @@ class Program:
             job.moves_as(plan),
         )
         self.parts = self.model_parts.under(self.zero)
-        self.pace = self.software._pace(plan.dp * plan.cp)
+        self.pace = slowest_pace(self.software, plan.dp * plan.cp)
 
         # Between stages, each device of tp sends only its own part of the activation. Without
         # sequence parallelism, those that receive the parts then gather them.
@@ -52,7 +59,7 @@ class Program:
         """The same, with its layers cut into buckets."""
         buckets = []
         for part, times in self.contents(chunk):
-            nbytes = self.software._gradient_bytes * sum(part.weights)
+            nbytes = gradient_itemsize(self.software) * sum(part.weights)
             each = max(1, -(-int(self.software.bucket_size) // nbytes))
             whole, left = divmod(times, each)
             buckets += [Bucket(part, left)] * bool(left) + [Bucket(part, each)] * whole
@@ -63,7 +70,7 @@ class Program:
 
         ZeRO 1 and 2 update a shard of the weights, and so must gather them for the next step.
         """
-        sizes, itemsize = self.plan._group_sizes, self.software._gradient_bytes
+        sizes, itemsize = group_sizes(self.plan), gradient_itemsize(self.software)
         transfers = tuple[Transfer, ...]()
         if direction == FORWARD and self.zero in (1, 2):
             transfers = weights.sync("all_gather", HALF)
@@ -75,28 +82,36 @@ class Program:
         return settled(transfers, sizes, ())
 
     def overlaps_sync(self, direction: int) -> bool:
-        return "dp" in self.software._overlap and bool(self.sync(direction, Weights(1, 1)))
+        return "dp" in overlapped(self.software) and bool(self.sync(direction, Weights(1, 1)))
 
     def blocking_sync(self, direction: int, stage: int) -> Pass:
         """That of a whole stage, unless its buckets overlap with its passes."""
         model, kind, found = self.job.model, self.pipeline.kind_of[stage], tuple[Transfer, ...]()
         if direction == BACKWARD and self.plan.sequence_parallel and self.plan.tp > 1:
             # Each device of tp ran the norms on its own tokens only.
-            each = 0, *map(model._unsplit, model._kinds), model._norm
+            each = (
+                0,
+                *(unsplit_parameters(model, layer) for layer in distinct_layers(model)),
+                norm_parameters(model),
+            )
             unsplit = sum(a * b for a, b in zip(each, kind.counts, strict=True))
-            found = (Transfer("tp", "all_reduce", self.software._gradient_bytes * unsplit),)
-        if "dp" in self.software._overlap:
+            found = (Transfer("tp", "all_reduce", gradient_itemsize(self.software) * unsplit),)
+        if "dp" in overlapped(self.software):
             return found
         return self.sync(direction, stage_weights(self.model_parts, kind)) + found
 
     def between_stages(self) -> list[tuple[int, int, Transfer]]:
         """Pairs of stages that hold the same weights, and the sum of their gradients."""
-        pipeline, model, itemsize = self.pipeline, self.job.model, self.software._gradient_bytes
+        pipeline, model, itemsize = self.pipeline, self.job.model, gradient_itemsize(self.software)
         last = pipeline.stages - 1
         if pipeline.is_mirrored:
             shared = {stage: self._updated(stage) for stage in range(pipeline.stages // 2)}
         else:
-            shared = {0: model._table(self.plan.tp)} if model.tied and pipeline.stage_of[-1] else {}
+            shared = (
+                {0: vocabulary_parameters(model, self.plan.tp)}
+                if model.tied and pipeline.stage_of[-1]
+                else {}
+            )
         return [
             (s, last - s, Transfer("pp", "all_reduce", itemsize * n)) for s, n in shared.items()
         ]
@@ -108,9 +123,9 @@ class Program:
             return (update,)
         kind = self.pipeline.kind_of[stage]
         weights = stage_weights(self.model_parts, kind._replace(counts=(0, *kind.counts[1:-1], 0)))
-        held = weights.shards(self.plan._group_sizes) if self.zero == 3 else weights
+        held = weights.shards(group_sizes(self.plan)) if self.zero == 3 else weights
         return update, share.cast(sum(held))
 
     def _updated(self, stage: int) -> int:
         weights = stage_weights(self.model_parts, self.pipeline.kind_of[stage])
-        return sum(weights.shards(self.plan._group_sizes) if self.zero else weights)
+        return sum(weights.shards(group_sizes(self.plan)) if self.zero else weights)

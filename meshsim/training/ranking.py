@@ -101,17 +101,6 @@ class Ranking(Tabular, Sequence[Step]):
             raise IndexError(self._nothing_fits(self.closest))
         return self._steps[key]
 
-    def _best_by_sizes(self, count: int) -> list[Step]:
-        """The best step for each of the best choices of axis sizes."""
-        assert isinstance(self._steps, Standings)
-        return self._steps.contest.best_by_split(count)
-
-    def _points(self) -> list[tuple[int, float]]:
-        """The memory and time of each, with no more played than have been."""
-        if isinstance(self._steps, Standings):
-            return self._steps.contest.points()
-        return [(step.memory.total, step.time) for step in self._steps]
-
     def _with(self, steps: Sequence[Step]) -> "Ranking":
         return replace(self, _steps=steps)
 
@@ -173,3 +162,20 @@ def _changes(old: Parallelism, new: Parallelism) -> Sequence[str]:
     changed = [name for name, value in vars(new).items() if value != vars(old)[name]]
     named = [f"{name}={vars(new)[name]}" for name in changed if name != "order"]
     return named or [f"the order {','.join(new.shape)}"]
+
+
+def points_of(ranking: Ranking) -> list[tuple[int, float]]:
+    """The memory and time of each, with no more played than have been."""
+    if isinstance(ranking._steps, Standings):
+        return ranking._steps.contest.points()
+    return [(step.memory.total, step.time) for step in ranking._steps]
+
+
+def best_on_each_mesh(ranking: Ranking, count: int) -> Ranking:
+    """For the `count` best choices of axis sizes. The very fastest plans differ only in details."""
+    assert isinstance(ranking._steps, Standings)
+    return ranking._with(ranking._steps.contest.best_by_split(count))
+
+
+def job_of(result: Ranking | Step) -> Job:
+    return result._job

@@ -3,7 +3,8 @@
 from meshsim.compute.dtypes import BITS, rate_of
 from meshsim.models.blocks import LinearAttention
 from meshsim.models.parallelism import AXES, Parallelism
-from meshsim.models.software import Software
+from meshsim.models.software import Software, overlapped
+from meshsim.models.transformer import distinct_layers, expert_blocks
 from meshsim.training import rules
 from meshsim.training.job import Job
 
@@ -27,7 +28,7 @@ def job_title(job: Job) -> str:
 
 
 def software(job: Job) -> str:
-    used, hidden = job.software, ", ".join(job.software._overlap)
+    used, hidden = job.software, ", ".join(overlapped(job.software))
     attention = "flash" if used.flash_attention else "unfused"
     overlap = f"overlap on {hidden}" if hidden else "no overlap"
     return f"{used.name}: {attention} attention, {used.gradient_dtype} gradients, {overlap}"
@@ -35,7 +36,7 @@ def software(job: Job) -> str:
 
 def basis(job: Job, plan: Parallelism) -> str:
     device, model = job.device, job.model
-    phrases = [job.site.basis]
+    phrases = [job.allocation.basis]
     if BITS[rate := rate_of(job.dtype, device).dtype] > BITS[job.dtype]:
         phrases.append(f"no {job.dtype} rate, so priced at {rate}")
     lists = {
@@ -54,13 +55,15 @@ def _doubts(job: Job, plan: Parallelism) -> list[str]:
     checked = _CHECKED.get(device.name, ()) if device.constants else ()
     usual = Software.named(used.name) if used.name in checked else used
     attention = "flash" if used.flash_attention else "unfused"
-    is_linear = any(isinstance(layer.attention, LinearAttention) for layer in job.model._kinds)
+    is_linear = any(
+        isinstance(layer.attention, LinearAttention) for layer in distinct_layers(job.model)
+    )
     doubts = {
         f"compute on {device.name}": not checked,
         f"{used.name} on {device.name}": checked and used.name not in checked,
         f"{attention} attention on {device.name}": used.flash_attention != usual.flash_attention,
         f"overlap on {device.name}": used.overlap and not usual.overlap,
-        f"experts under {used.name}": job.model._routed and used.name != "megatron-core",
+        f"experts under {used.name}": expert_blocks(job.model) and used.name != "megatron-core",
         "imbalance": job.imbalance > 1 and plan.ep > 1,
         "linear attention": is_linear,
         f"the {plan.schedule} schedule": plan.pp > 1 and plan.schedule != "1f1b",

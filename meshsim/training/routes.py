@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from meshsim.cost.estimates import choice_of
 from meshsim.cost.placement import placement_of
 from meshsim.models.operations import Transfer
 from meshsim.models.placement import Leg, Ranks
@@ -19,7 +20,7 @@ class _Groups:
 
     def __init__(self, ranks: Ranks, among: str) -> None:
         groups = ranks.stage_pairs(0, 1) if among == "pp" else ranks.groups(among)
-        self._placement = placement_of(ranks.site.topology, ranks.devices[groups])
+        self._placement = placement_of(ranks.allocation.topology, ranks.devices[groups])
         speeds = remember(self._placement.memo, Route, lambda: narrowest_links(self._placement))
         # Where all groups have links of one speed, the first stage stands for the others.
         stages = range(ranks.plan.pp if np.ptp(speeds) and among != "pp" else 1)
@@ -31,7 +32,7 @@ class _Groups:
         known = remember(placement.memo, (Route, action.across_nodes), dict[Hashable, Any])
         key = action.collective, nbytes
         priced = remember(known, key, lambda: estimate_of(action, nbytes, placement))
-        option, cut = priced._option, priced._cut
+        option, cut = choice_of(priced)
         whole = option.price.per_byte[cut]
         for tried in ([each[:1] for each in self._stages], self._stages):
             alone = min(seconds_alone(phases_of(option, cut, placement, each)) for each in tried)

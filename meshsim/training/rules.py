@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 from meshsim.models.blocks import GroupedAttention, LinearAttention
 from meshsim.models.divisions import Division, failure, of_model, with_nearest
-from meshsim.models.parallelism import Parallelism, divisors
+from meshsim.models.parallelism import Parallelism, divisors, expert_tp_of
+from meshsim.models.transformer import distinct_layers, expert_blocks
 from meshsim.training.job import Job
 from meshsim.training.pipeline import MAX_PASSES
 
@@ -30,7 +31,7 @@ def objection(job: Job, plan: Parallelism) -> str | None:
 def split_objection(job: Job, plan: Parallelism) -> str | None:
     """What is wrong with the sizes of its axes."""
     divisions = ("seq", job.seq, "cp", plan.cp), ("batch", job.batch, "dp", plan.dp)
-    return job.site.objection(plan) or failure([*of_model(job.model, plan), *divisions])
+    return job.allocation.objection(plan) or failure([*of_model(job.model, plan), *divisions])
 
 
 def choice_objection(job: Job, plan: Parallelism) -> str | None:
@@ -88,24 +89,26 @@ def refusals(job: Job, plan: Parallelism) -> Refusals:
 
 
 def _megatron(job: Job, plan: Parallelism) -> Refusals:
-    if job.model._routed and plan.tp > 1 and not plan.sequence_parallel:
+    if expert_blocks(job.model) and plan.tp > 1 and not plan.sequence_parallel:
         yield "sequence_parallel", "experts with tp > 1 and no sequence parallelism"
     if plan.pp > 1 and plan.schedule != "1f1b":
         yield "schedule", f"the {plan.schedule} schedule"
     elif plan.interleave > 1 and job.microbatches(plan) % plan.pp:
         yield "interleave", "interleaving unless pp divides the number of microbatches"
-    if plan.cp > 1 and any(isinstance(x.attention, LinearAttention) for x in job.model._kinds):
+    if plan.cp > 1 and any(
+        isinstance(x.attention, LinearAttention) for x in distinct_layers(job.model)
+    ):
         yield "cp", "linear attention with cp > 1"
 
 
 def _torchtitan(job: Job, plan: Parallelism) -> Refusals:
     model = job.model
-    for block in (layer.attention for layer in model._kinds):
+    for block in (layer.attention for layer in distinct_layers(model)):
         if isinstance(block, GroupedAttention) and block.kv_heads % plan.tp:
             yield "tp", "a tp above kv_heads"
-    if model._routed and plan.ep < plan.tp:
+    if expert_blocks(model) and plan.ep < plan.tp:
         yield "ep", "experts with ep below tp"
-    if model._routed and plan._expert_tp > 1:
+    if expert_blocks(model) and expert_tp_of(plan) > 1:
         yield "expert_tp", "experts that are split by tp"
     if plan.zero == 1 and plan.dp * plan.cp > 1:
         yield "zero", "ZeRO 1"

@@ -15,6 +15,7 @@ from meshsim.models.layers import BACKWARD, FORWARD, Part
 from meshsim.models.operations import OfWeights, Overlap, Pass, Transfer
 from meshsim.models.parallelism import Parallelism
 from meshsim.models.placement import Ranks
+from meshsim.models.software import overlapped, slowest_pace
 from meshsim.support.caches import remember
 from meshsim.topology.network import Floats, Ints
 from meshsim.training.job import Job
@@ -43,9 +44,9 @@ class Screen:
 
     def __init__(self, job: Job, orders: Sequence[Parallelism]) -> None:
         self.orders, self._job, self._zeros = orders, job, np.zeros(len(orders))
-        self._ranks = [Ranks(plan, job.site, job.software) for plan in orders]
+        self._ranks = [Ranks(plan, job.allocation, job.software) for plan in orders]
         self._lost = interference(job.topology, job.device, job.software.interference)
-        self._pace = job.software._pace(orders[0].dp * orders[0].cp)
+        self._pace = slowest_pace(job.software, orders[0].dp * orders[0].cp)
         self._routes: dict[str, tuple[list[Route], Ints]] = {}
         self._transfers: dict[Transfer, Floats] = {}
         self._once: dict[Hashable, Any] = {}  # what many plans have in common
@@ -77,7 +78,7 @@ class Screen:
     def _times(self, program: Program) -> _Times:
         embedding, *layers, head = alone = [self._passes(part) for part in program.parts]
         send = self._transfer(program.send) if program.plan.pp > 1 else self._zeros
-        held, lag = (0 * send, send) if "pp" in program.software._overlap else (send, 0 * send)
+        held, lag = (0 * send, send) if "pp" in overlapped(program.software) else (send, 0 * send)
         steady, with_gradients = layers, None
         last = program.parts[1].passes[BACKWARD][-1]
         if isinstance(last, Overlap) and last.trails and len(embedding) == 2:

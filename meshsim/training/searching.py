@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike, DTypeLike
 
 from meshsim.models import catalogue
+from meshsim.models.parallelism import changed_plan
 from meshsim.models.software import Software
 from meshsim.sweeps.running import run_all
 from meshsim.topology import Topology
@@ -94,7 +95,7 @@ def _explore(space: Space, splits: Sequence[Split]) -> Findings:
             bounds = screen.bounds(program := Program(job, plan))
             # In a tie, the order nearer to the default wins.
             order = min(order for time, order in bounds if time <= bounds[0][0] * (1 + 1e-9))
-            ordered = plan._but(order=screen.orders[order].order)
+            ordered = changed_plan(plan, order=screen.orders[order].order)
             entry = Entry(bounds[0][0], memory, ordered, operations_in(program))
             (fitting if fit else closest).append(entry)
             played += len(bounds)

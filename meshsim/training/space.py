@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from meshsim.errors import ShardingError
 from meshsim.models.choices import ONE_VALUE, values_to_try
-from meshsim.models.parallelism import AXES, RECOMPUTE, Parallelism, divisors
+from meshsim.models.parallelism import AXES, RECOMPUTE, Parallelism, changed_plan, divisors
+from meshsim.models.transformer import distinct_layers, expert_blocks
 from meshsim.training import rules
 from meshsim.training.job import MAX_BATCH, Job
 
@@ -55,11 +56,11 @@ class Space:
 
     def splits(self) -> list[Split]:
         """The ways to share out the devices. If there is none, the error says why."""
-        job, given, devices = self.job, self._given, len(self.job.site.devices)
+        job, given, devices = self.job, self._given, len(self.job.allocation.devices)
         model, largest_cp = job.model, max(_SMALL_CP, job.seq // _FEWEST_TOKENS)
-        blocks = [layer.attention for layer in model._kinds]
+        blocks = [layer.attention for layer in distinct_layers(model)]
         largest_tp = max(_SMALL_TP, *(getattr(block, "kv_heads", 1) for block in blocks))
-        has_whole_experts = bool(model._routed) and job.software.follows == "torchtitan"
+        has_whole_experts = bool(expert_blocks(model)) and job.software.follows == "torchtitan"
         sizes = itertools.product(
             given.get("tp", [n for n in divisors(model.heads) if n <= largest_tp]),
             given.get("pp", [n for n in divisors(devices) if n <= model.layers]),
@@ -127,7 +128,7 @@ class Space:
         options = {name: given.get(name, usual) for name, usual in choices.items()}
         options["schedule"] = schedules if split.pp > 1 else schedules[:1]
         for values in itertools.product(*options.values()):
-            plan = plain._but(**dict(zip(options, values, strict=True)))
+            plan = changed_plan(plain, **dict(zip(options, values, strict=True)))
             if (plan.pp > 1 or plan.interleave == 1) and (plan.zero or plan.replicas == 1):
                 yield plan
 

@@ -17,6 +17,7 @@ from meshsim.models.transformer import Transformer
 from meshsim.sharding import Mesh
 from meshsim.support.display import picture
 from meshsim.topology import Topology
+from meshsim.topology.parts import memo_of
 from meshsim.training import reports, rules
 from meshsim.training.job import Job
 from meshsim.training.memory import WORKSPACE, Memory, memory_of
@@ -25,7 +26,7 @@ from meshsim.training.workload import operations_in, workload_of
 from meshsim.units import format_size, format_time
 from meshsim.workloads.activity import COMPUTE, HOST, IDLE
 from meshsim.workloads.program import MAX_OPERATIONS
-from meshsim.workloads.traces import Trace, predict
+from meshsim.workloads.traces import Trace, outcome_of, predict
 
 Amount = TypeVar("Amount", int, float)
 
@@ -74,7 +75,7 @@ class Step:
     @property
     def mesh(self) -> Mesh:
         """The plan's axes on its devices. `groups("ep")` works even where ep is not an axis."""
-        return Ranks(self.plan, self._job.site, self.software).mesh()
+        return Ranks(self.plan, self._job.allocation, self.software).mesh()
 
     @property
     def dtype(self) -> str:
@@ -247,17 +248,19 @@ def step_of(job: Job, plan: Parallelism) -> Step:
 
 def _allocations(trace: Trace) -> dict[str, int]:
     """What the fullest device holds at its peak, by name."""
-    return dict.fromkeys([*Memory.__annotations__, *WORKSPACE], 0) | trace._outcome.memory.at_peak()
+    return (
+        dict.fromkeys([*Memory.__annotations__, *WORKSPACE], 0) | outcome_of(trace).memory.at_peak()
+    )
 
 
 def _trace(job: Job, plan: Parallelism) -> Trace:
     """The latest is kept unless it is large, since its breakdown or itself is often wanted next."""
-    key, trace = job.topology._memo.pop(Step, (None, None))
+    key, trace = memo_of(job.topology).pop(Step, (None, None))
     if key != (job, plan):
         trace = predict(workload_of(Program(job, plan)), job.topology)
     assert isinstance(trace, Trace)
-    if len(trace._outcome.run.end) <= _MOST_TASKS_KEPT:
-        job.topology._memo[Step] = (job, plan), trace
+    if len(outcome_of(trace).run.end) <= _MOST_TASKS_KEPT:
+        memo_of(job.topology)[Step] = (job, plan), trace
     return trace
 
 
@@ -282,12 +285,12 @@ def _measure(
 
 
 def _bytes_by_axis(trace: Trace) -> dict[str, int]:
-    moved = trace._outcome.activities.bytes_by_purpose()
+    moved = outcome_of(trace).activities.bytes_by_purpose()
     return {axis: moved[axis] for axis in _INNERMOST_FIRST}
 
 
 def _breakdown(trace: Trace) -> dict[str, float]:
-    activities = trace._outcome.activities
+    activities = outcome_of(trace).activities
     busiest = max(range(activities.run.priced.symmetry.kinds), key=activities.work)
     spent, lost = activities.spending(busiest, _INNERMOST_FIRST)
     by_axis = {axis: spent[axis] + lost[axis] for axis in _INNERMOST_FIRST}

@@ -10,6 +10,7 @@ import numpy as np
 from meshsim.models.layers import BACKWARD, FORWARD, OF_INPUT, OF_WEIGHTS, Part
 from meshsim.models.operations import Transfer
 from meshsim.models.placement import Ranks
+from meshsim.models.software import overlapped
 from meshsim.models.writing import Line, Sheet
 from meshsim.topology.network import Ints
 from meshsim.training.memory import held_as, resident
@@ -38,7 +39,9 @@ def operations_in(program: Program) -> int:
 
 class _Writer(Sheet):
     def __init__(self, program: Program) -> None:
-        super().__init__(Ranks(program.plan, program.job.site, program.software), program.pace)
+        super().__init__(
+            Ranks(program.plan, program.job.allocation, program.software), program.pace
+        )
         self.program, self._pipeline = program, program.pipeline
         self._on_each_stage(self._begin)
         self._play_passes()
@@ -156,7 +159,7 @@ class _Writer(Sheet):
         mark = draft.action(DELAY), 0, ranks, draft.text(COMPUTE_STREAM), draft.text("bubble")
         action = draft.action(self.ranks.legs(program.send)[0].action)
         send = action, program.send.nbytes, routes, streams, 0
-        blocks = sends & ("pp" not in program.software._overlap)
+        blocks = sends & ("pp" not in overlapped(program.software))
         present = np.column_stack([receives, np.ones_like(sends), sends, blocks])
         row = len(draft) + np.cumsum(present).reshape(-1, 4) - 1
         sent_by = np.zeros((gives.max() + 2, pipeline.microbatches), np.int64)

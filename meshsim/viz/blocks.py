@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from meshsim.arrays.array import ShardedArray
+from meshsim.arrays.array import ShardedArray, tiling_of
 from meshsim.arrays.tiling import Tiling, tiling
 from meshsim.errors import ShardingError, name_ranks
 from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
@@ -136,7 +136,7 @@ def sharding(
     """
     require(x, (ShardedArray, NamedSharding), "sharding")
     if isinstance(x, ShardedArray) and shape is None:
-        tiled, what = x._tiling, f"{short(x.dtype)}{list(x.shape)}"
+        tiled, what = tiling_of(x), f"{short(x.dtype)}{list(x.shape)}"
     elif isinstance(x, NamedSharding) and shape is not None:
         tiled = tiling(checked_shape(shape), np.dtype("u1"), x.spec, tuple(x.mesh.shape.items()))
         what = str(list(tiled.shape))

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from meshsim.cost.estimates import Estimate, cheapest
+from meshsim.cost.estimates import Estimate, alternatives_of, cheapest
 from meshsim.cost.measurements import Measurement
 from meshsim.cost.placement import place
 from meshsim.errors import FormatError, counted
@@ -165,7 +165,9 @@ def _matching(goal: Goal, measurements: list[Measurement]) -> list[Measurement]:
 
 def _contenders(price: Pricer, sizes: Sequence[int]) -> list[Algorithm]:
     """Each algorithm that is the fastest at some size, and then those that come closest."""
-    names = list(dict.fromkeys(each.algorithm for each in price(sizes[0], "auto")._menu.options))
+    names = list(
+        dict.fromkeys(each.algorithm for each in alternatives_of(price(sizes[0], "auto")).options)
+    )
     times = np.array([[price(size, name).time for size in sizes] for name in names])
     winners = set(_fastest(times.tolist()))
     behind = (times / np.maximum(times.min(axis=0), 1e-300)).min(axis=1)

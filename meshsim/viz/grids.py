@@ -10,6 +10,7 @@ from matplotlib.typing import ColorType
 from meshsim.errors import counted
 from meshsim.layout import Layout, idx2crd, make_layout
 from meshsim.sharding.mesh import Axis, Mesh, axis_names_in
+from meshsim.topology.parts import network_of
 from meshsim.viz.canvas import as_diagram, axes_for, describe, fill, outline, require
 from meshsim.viz.colors import AMOUNT, MUTED, device_color, ink_on
 from meshsim.viz.labels import Box, label_boxes, set_ticks, short
@@ -133,7 +134,7 @@ def _about(mesh: Mesh, along: tuple[str, ...]) -> tuple[str, str]:
     if not along:
         return f"Mesh {axis_sizes(mesh.shape)}", note
     groups = mesh.groups(along)
-    hosts = np.sort(mesh.topology._network.host[groups])
+    hosts = np.sort(network_of(mesh.topology).host[groups])
     spanned = 1 + int(np.count_nonzero(np.diff(hosts), axis=1).max())
     if hosts.min() >= 0:
         note += f" A group spans {'up to ' * (spanned > 1)}{counted(spanned, 'node')}."

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshsim.schedules import Schedule
-from meshsim.schedules.schedule import MAX_RUN
-from meshsim.schedules.spelling import Table, by_step, join
+from meshsim.schedules.schedule import MAX_RUN, tables_of
+from meshsim.schedules.transfer_table import TransferTable, by_step, join
 from meshsim.topology.network import Flags, Ints
 
 
@@ -18,7 +18,7 @@ class Moment(NamedTuple):
 
     step: int
     slots: Ints
-    sent: Table
+    sent: TransferTable
 
 
 def matters_at_first(schedule: Schedule) -> Flags:
@@ -43,7 +43,7 @@ def play(
 
     A reduction is `combine`. For each of `steps`, this gives the slots in `columns`.
     """
-    tables = schedule._tables(MAX_RUN, "draw")
+    tables = tables_of(schedule, MAX_RUN, "draw")
     shape = schedule.ranks + schedule.switches, schedule.chunks + schedule.scratch
     slots: NDArray[Any] = np.zeros(shape, np.float32 if combine is np.add else np.int32)
     np.copyto(slots[: schedule.ranks, : schedule.chunks], first, where=matters_at_first(schedule))

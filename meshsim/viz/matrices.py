@@ -17,6 +17,7 @@ from meshsim.errors import FormatError, unknown
 from meshsim.support.tables import one_line
 from meshsim.sweeps import Table
 from meshsim.topology.network import Floats
+from meshsim.topology.parts import network_of
 from meshsim.units import format_bandwidth, format_size, format_time
 from meshsim.viz.canvas import (
     axes_for,
@@ -50,7 +51,10 @@ def traffic(priced: Priced, *, ax: Axes | None = None) -> Axes:
     title, topology, batches = sent_in(priced, "traffic")
     if topology is None:
         return nothing_to_draw(ax, "No communication was traced.")
-    merged, nodes = run_length(topology.size, _MOST_ROWS), np.arange(len(topology._network.names))
+    merged, nodes = (
+        run_length(topology.size, _MOST_ROWS),
+        np.arange(len(network_of(topology).names)),
+    )
     rows = math.ceil(topology.size / merged)
     matrix = bytes_by_pair(batches, np.where(nodes < topology.size, nodes // merged, rows))
     has_switches = len(matrix) > rows and bool(matrix[rows].any() or matrix[:, rows].any())

@@ -4,17 +4,15 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
-from meshsim.cost.estimates import Estimate
+from meshsim.cost.estimates import Estimate, priced_placement
 from meshsim.cost.messages import Batch, Messages, batches_of
-from meshsim.cost.simulation import Simulation
+from meshsim.cost.simulation import Simulation, bytes_by_route
 from meshsim.errors import TopologyError, counted
 from meshsim.topology import Topology
 from meshsim.units import format_size
 from meshsim.viz.canvas import require
 from meshsim.viz.labels import short
-from meshsim.workloads.traces import UNKNOWN_LINKS, Trace
+from meshsim.workloads.traces import UNKNOWN_LINKS, Trace, outcome_of
 from meshsim.workloads.traffic import calls_in, measured_batches
 
 Priced: TypeAlias = Estimate | Simulation | Trace
@@ -32,15 +30,14 @@ def sent_in(priced: Priced, plot: str) -> Sent:
     require(priced, (Estimate, Simulation, Trace), plot)
     if isinstance(priced, Estimate):
         title = f"{priced.collective} of {format_size(priced.nbytes)} by {short(priced.algorithm)}"
-        return Sent(title, priced._placement.topology, batches_of(priced, priced.nbytes))
+        return Sent(title, priced_placement(priced).topology, batches_of(priced, priced.nbytes))
     if isinstance(priced, Simulation):
-        work, schedule = priced._work, priced.schedule
-        nbytes = work.size * np.bincount(work.route, minlength=len(work.size))
-        title = f"{schedule.collective} by {short(schedule.algorithm)}"
-        return Sent(title, priced._topology, [Messages(priced._nodes, nbytes)])
-    activities = priced._outcome.activities
+        title = f"{priced.schedule.collective} by {short(priced.schedule.algorithm)}"
+        topology, ends, nbytes = bytes_by_route(priced)
+        return Sent(title, topology, [Messages(ends, nbytes)])
+    activities = outcome_of(priced).activities
     calls = calls_in(activities)
-    topologies = {each.estimate._placement.topology for each in calls}
+    topologies = {priced_placement(each.estimate).topology for each in calls}
     if priced.events and not calls:
         if plot == "link_load":
             raise TopologyError(f"viz.link_load: {UNKNOWN_LINKS}")

@@ -16,6 +16,7 @@ from meshsim.cost.messages import bytes_by_link
 from meshsim.errors import counted
 from meshsim.topology import Topology
 from meshsim.topology.network import Floats, Ints, Network
+from meshsim.topology.parts import network_of
 from meshsim.topology.reports import from_to
 from meshsim.units import format_bandwidth, format_time
 from meshsim.viz.canvas import (
@@ -51,7 +52,7 @@ def topology(topology: Topology, *, ax: Axes | None = None) -> Axes:
     ['nvlink, 450 GB/s']
     """
     require(topology, Topology, "topology")
-    network = topology._network
+    network = network_of(topology)
     speeds, speed = np.unique(network.bandwidth, return_inverse=True)
     is_by_speed = len(np.unique(network.kind * len(speeds) + speed)) <= len(CATEGORIES)
     code = network.kind * len(speeds) + speed * is_by_speed
@@ -88,7 +89,7 @@ def link_load(priced: Priced, *, ax: Axes | None = None) -> Axes:
     title, topology, batches = sent_in(priced, "link_load")
     if topology is None:
         return nothing_to_draw(ax, "No communication was traced.")
-    network = topology._network
+    network = network_of(topology)
     busy = bytes_by_link(topology, batches) / network.bandwidth
     worst = _bottleneck(priced, network, busy)
     ax, spots = _draw_nodes(ax, network, worst)

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from meshsim.errors import counted
 from meshsim.inference import Ranking, Serving
+from meshsim.inference.ranking import limits_of, service_of
 from meshsim.viz.canvas import axes_for, describe, legend, nothing_to_draw
 from meshsim.viz.colors import CATEGORIES, FAINT, INK, MUTED
 from meshsim.viz.labels import short
@@ -34,14 +35,14 @@ def serving_front(ranking: Ranking, ax: Axes | None) -> Axes:
         sizes = (f"{a}={n}" for a in ("dp", "tp", "pp", "ep") if (n := getattr(plan, a)) > 1)
         (mark,) = ax.plot(*own, marker, color=color, markeredgecolor=INK)
         key[", ".join(sizes) or "one device"] = mark
-    if floor := 1 / ranking._limits.tpot:
+    if floor := 1 / limits_of(ranking).tpot:
         key["the limit on tpot"] = ax.axvline(floor, c=MUTED, ls="--")
     legend(ax, key)
     ax.set_xlim(left=0)
     ax.set_ylim(bottom=0)
     describe(
         ax,
-        textwrap.fill(short(str(ranking._service), 160), 70),
+        textwrap.fill(short(str(service_of(ranking)), 160), 70),
         "Each point is a plan at one concurrency. More requests move it up and to the left.",
         "predicted tokens a second for each user",
         "predicted tokens a second for each GPU",

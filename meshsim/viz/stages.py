@@ -5,6 +5,7 @@ import math
 from matplotlib.axes import Axes
 
 from meshsim.arrays.resharding import ReshardPlan
+from meshsim.arrays.resharding.plan import array_label, stages_of
 from meshsim.errors import counted
 from meshsim.units import format_size, format_time
 from meshsim.viz.blocks import MOST_BLOCKS, Blocks, spec_label
@@ -24,8 +25,7 @@ def reshard(plan: ReshardPlan, *, ax: Axes | None = None) -> Axes:
     'Resharding float32[8, 8] on x=4: 1 step, ...'
     """
     require(plan, ReshardPlan, "reshard")
-    stages = [Blocks(plan.source.mesh, plan._source)]
-    stages += [Blocks(step.mesh, step._tiling) for step in plan.steps]
+    stages = [Blocks(*stage) for stage in stages_of(plan)]
     columns = min(len(stages), 3)
     rows, pitch, arrow = math.ceil(len(stages) / columns), 1.4, 0.7
     first = 0.0 if rows == 1 else -arrow  # a later row starts with an arrow
@@ -56,7 +56,7 @@ def reshard(plan: ReshardPlan, *, ax: Axes | None = None) -> Axes:
                 [MUTED],
             )
     title = (
-        f"Resharding {short(plan._what, 60)} on {axis_sizes(plan.source.mesh.shape)}: "
+        f"Resharding {short(array_label(plan), 60)} on {axis_sizes(plan.source.mesh.shape)}: "
         f"{counted(len(plan.steps), 'step')}, predicted {format_time(plan.time)}"
     )
     note = "Each block has the ranks that hold it. Stripes are replicas, and + joins partial sums. "

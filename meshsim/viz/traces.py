@@ -23,7 +23,7 @@ from meshsim.viz.colors import CATEGORIES, FAINT, INK, MUTED, device_color, ink_
 from meshsim.viz.labels import Box, label_boxes, set_ticks, short
 from meshsim.viz.summaries import bare_ranks, spread
 from meshsim.workloads.timeline import Span, Timeline, timelines
-from meshsim.workloads.traces import Trace
+from meshsim.workloads.traces import Trace, memory_limit_of, outcome_of
 
 _MOST_ROWS = 16
 _MOST_BARS = 300  # of one colour in one row
@@ -186,7 +186,7 @@ def memory(trace: Trace, *, ax: Axes | None = None) -> Axes:
     require(trace, Trace, "memory")
     if not (peak := trace.peak_memory):
         return nothing_to_draw(ax, "The trace allocates no memory.")
-    rank, limit = int(trace._outcome.memory.fullest.devices.min()), trace._recorder.limit
+    rank, limit = int(outcome_of(trace).memory.fullest.devices.min()), memory_limit_of(trace)
     series = trace.memory_series
     times, held = np.array([*series, (trace.time, series[-1][1])], float).T
     ax = axes_for(ax, 7, 3.2)

@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 from meshsim import inference
 from meshsim.errors import counted
 from meshsim.training import Parallelism, Ranking, Step, reports
+from meshsim.training.ranking import job_of, points_of
 from meshsim.units import format_size, format_time
 from meshsim.viz.canvas import (
     all_of,
@@ -70,7 +71,7 @@ def breakdown(steps: Step | Iterable[Step], *, ax: Axes | None = None) -> Axes:
     ax.set(xlim=(0, 1.36 * longest), ylim=(len(shown) - 0.45, -0.55))
     set_ticks(ax.yaxis, {y: _plan_label(step.plan) for y, step in enumerate(shown)})
     legend(ax, key)
-    jobs = {reports.job_title(step._job) for step in shown}
+    jobs = {reports.job_title(job_of(step)) for step in shown}
     note = "The time is that of the busiest stage. Communication that compute hides is left out."
     note += f" These are the first {len(shown)} of {len(listed):,}." * (len(shown) < len(listed))
     x = f"predicted time of a step ({in_units(ax.xaxis, longest, format_time)})"
@@ -110,7 +111,7 @@ def front(ranking: Ranking | inference.Ranking, *, ax: Axes | None = None) -> Ax
         return serving_front(ranking, ax)
     require(ranking, Ranking, "front")
     best = [] if ranking.closest else list(ranking.front)
-    points = [(s.memory.total, s.time)] if (s := ranking.closest) else ranking._points()
+    points = [(s.memory.total, s.time)] if (s := ranking.closest) else points_of(ranking)
     memories, times = [memory for memory, _ in points], [time for _, time in points]
     ax = axes_for(ax, 10, 4.4)
     key: dict[str, Artist] = {}
@@ -124,7 +125,7 @@ def front(ranking: Ranking | inference.Ranking, *, ax: Axes | None = None) -> Ax
     for place, color, marker in zip(spread(len(best), 6), CATEGORIES, _MARKERS, strict=False):
         (mark,) = ax.plot(*_places([best[place]]), marker, color=color, markeredgecolor=INK)
         key[_plan_label(best[place].plan)] = mark
-    capacity = ranking._job.capacity
+    capacity = job_of(ranking).capacity
     key[f"a device's memory, {format_size(capacity)}"] = ax.axvline(capacity, c=MUTED, ls="--")
     legend(ax, key)
 
@@ -135,7 +136,7 @@ def front(ranking: Ranking | inference.Ranking, *, ax: Axes | None = None) -> Ax
     above = sum(time > slowest + room for time in times)
     describe(
         ax,
-        short(reports.job_title(ranking._job), 160),
+        short(reports.job_title(job_of(ranking)), 160),
         "A plan off the front may be drawn at the time that screening found it cannot beat."
         + f" Above the top are {counted(above, 'slower plan')}." * bool(above),
         f"memory of the fullest device ({in_units(ax.xaxis, largest, format_size)})",

@@ -10,6 +10,7 @@ from meshsim.cost.estimates import basis_lines
 from meshsim.errors import name_ranks
 from meshsim.support.tables import text_table
 from meshsim.topology import DeviceType
+from meshsim.topology.parts import router_of
 from meshsim.units import format_time
 from meshsim.workloads.actions import AtPeak, Communicate, Compute
 from meshsim.workloads.activity import COMPUTE, HOST, Activities
@@ -131,7 +132,7 @@ def what_would_help(activities: Activities) -> Section:
         if costs.seconds[jobs := changed_rows[priced.job_row]].any():
             seconds = np.where(jobs, costs.seconds * factor, costs.seconds)
             times[change] = Run(priced, costs._replace(seconds=seconds)).time
-    routers = [(topology._router, bundle) for topology, bundle in priced.links.examples]
+    routers = [(router_of(topology), bundle) for topology, bundle in priced.links.examples]
     kinds = np.array([router.network.kind_names[router.kind[b]] for router, b in routers], object)
     # A NIC is no faster than the slot that feeds it, so the two are changed together.
     kinds[np.isin(kinds, ["pcie"]) & ("network" in kinds.tolist())] = "network"

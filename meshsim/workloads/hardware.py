@@ -9,6 +9,7 @@ from meshsim.errors import ShardingError, TopologyError, counted
 from meshsim.sharding import Mesh
 from meshsim.topology import Topology, switch
 from meshsim.topology.network import Ints
+from meshsim.topology.parts import with_name
 from meshsim.workloads.program import Program
 
 
@@ -32,7 +33,7 @@ class Hardware:
 
 def as_profiled(ranks: int, name: str, is_measured: bool) -> Hardware:
     """For a workload in which every operation keeps its seconds, so that no link is used."""
-    stand_in = switch(ranks)._with(name=name)
+    stand_in = with_name(switch(ranks), name)
     return Hardware(stand_in, np.arange(ranks), is_measured=is_measured)
 
 

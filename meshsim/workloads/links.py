@@ -14,9 +14,11 @@ from meshsim.cost.options import Option
 from meshsim.cost.placement import Placement
 from meshsim.cost.step_loads import routed
 from meshsim.schedules.patterns import Step
+from meshsim.schedules.schedule import priced_steps
 from meshsim.support.caches import digest, remember
 from meshsim.topology import Topology
 from meshsim.topology.network import Floats, Ints
+from meshsim.topology.parts import network_of, router_of
 from meshsim.topology.routing import pairs_of
 from meshsim.workloads.indices import offsets
 from meshsim.workloads.symmetry import scrambled
@@ -60,10 +62,10 @@ def _phases(
     def for_all_groups() -> tuple[tuple[Step, ...], Ints, float]:
         schedule = option.schedule(cut)
         endpoints = placement.endpoints(schedule)
-        loads = (routed(step, endpoints, placement) for step in schedule._pattern)
+        loads = (routed(step, endpoints, placement) for step in priced_steps(schedule))
         steady = sum(step.repeat * (load.steady / efficiency).max() for step, _, load in loads)
         # The estimate also counts the time in which a pipeline fills and drains.
-        return schedule._pattern, endpoints, float(price.per_byte[cut] / steady)
+        return priced_steps(schedule), endpoints, float(price.per_byte[cut] / steady)
 
     steps, endpoints, chunk = remember(known, None, for_all_groups)
     phases: list[Phase] = []
@@ -81,7 +83,7 @@ class Lines:
     """The routes of single messages. They are many, but few differ in anything that has a price."""
 
     def __init__(self, topology: Topology, pairs: Ints) -> None:
-        placement, router = Placement(topology, pairs), topology._router
+        placement, router = Placement(topology, pairs), router_of(topology)
         self._topology, self._routes = topology, placement.routes(pairs)
         starts, links, shares, latency = self._routes
         links, route = links[: starts[-1]], np.repeat(np.arange(len(pairs)), np.diff(starts))
@@ -104,12 +106,12 @@ class Lines:
 
 def _efficiency(topology: Topology, option: Option) -> Floats:
     """By kind of link."""
-    tariff = option.price.tariff
-    return tariff.efficiency if tariff else np.ones(len(topology._network.kind_names))
+    overheads = option.price.overheads
+    return overheads.efficiency if overheads else np.ones(len(network_of(topology).kind_names))
 
 
 def _flow(topology: Topology, option: Option, links: Ints, loads: Floats) -> Flow:
-    router = topology._router
+    router = router_of(topology)
     seconds = loads / router.bandwidth[links] / _efficiency(topology, option)[router.kind[links]]
     return Flow((id(topology), digest(links), digest(seconds)), topology, links, seconds)
 
@@ -121,7 +123,7 @@ def seconds_alone(phases: Sequence[Phase]) -> float:
 
 def narrowest_links(placement: Placement) -> Ints:
     """By group, a number that stands for the least bandwidth on a way round its members."""
-    groups, router = placement.groups, placement.topology._router
+    groups, router = placement.groups, router_of(placement.topology)
     routes = placement.routes(pairs_of(groups, np.roll(groups, -1, axis=1)))
     used = slice(routes.starts[-1])
     bandwidth = router.bandwidth[routes.links[used]] / routes.shares[used]
@@ -136,13 +138,13 @@ def _rounded(values: Floats) -> Ints:
 def merged_links(flows: Sequence[Flow]) -> Links:
     """A regular cluster has thousands of links, but its flows tell only a few kinds apart."""
     topologies = list({id(flow.topology): flow.topology for flow in flows}.values())
-    firsts = offsets([len(each._router.bandwidth) for each in topologies])
+    firsts = offsets([len(router_of(each).bandwidth) for each in topologies])
     first_of = dict(zip(map(id, topologies), firsts.tolist(), strict=False))
     route = np.repeat(np.arange(len(flows)), [len(flow.links) for flow in flows])
     links = np.concatenate([route[:0], *(f.links + first_of[id(f.topology)] for f in flows)])
     seconds = np.concatenate([[], *(flow.seconds for flow in flows)])
 
-    kinds = np.concatenate([route[:0], *(each._router.kind for each in topologies)])
+    kinds = np.concatenate([route[:0], *(router_of(each).kind for each in topologies)])
     colour = scrambled(kinds)
     np.add.at(colour, links, scrambled(scrambled(route) + _rounded(seconds).view(np.uint64)))
     used = np.flatnonzero(np.bincount(links))

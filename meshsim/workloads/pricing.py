@@ -9,11 +9,12 @@ from meshsim.compute.dtypes import rate_of
 from meshsim.compute.kernels import Kernel, MemoryBound
 from meshsim.cost.estimates import Estimate, cheapest, cheapest_for_each
 from meshsim.cost.exchanges import Outline, estimate_outline
-from meshsim.cost.options import Option, menu
+from meshsim.cost.options import Option, alternatives_for
 from meshsim.cost.placement import Placement, placement_of
 from meshsim.schedules import Schedule
 from meshsim.topology import DeviceType, Topology
 from meshsim.topology.network import Flags, Ints
+from meshsim.topology.parts import network_of
 from meshsim.workloads.actions import AtPeak, Communicate, Compute, Delay
 from meshsim.workloads.hardware import Hardware
 from meshsim.workloads.indices import alike, numbered, offsets, runs
@@ -130,8 +131,10 @@ class Priced:
         """What the hardware adds to tell ranks apart: types of device, and slower links."""
         marks: list[Ints | None] = [None] * len(self.groups)
         for number, (groups, topology) in enumerate(zip(self.groups, self.topologies, strict=True)):
-            if groups.shape[1] == 1 and len(topology._network.device_types) > 1:
-                marks[number] = topology._network.device_type[self.hardware.devices[groups[:, 0]]]
+            if groups.shape[1] == 1 and len(network_of(topology).device_types) > 1:
+                marks[number] = network_of(topology).device_type[
+                    self.hardware.devices[groups[:, 0]]
+                ]
         apart = [isinstance(a, Communicate) and not a.in_step for a in self.program.actions]
         for number in set(self.rows.groups[np.array(apart, bool)[self.rows.action]].tolist()):
             if min(self.groups[number].shape) > 1:
@@ -212,7 +215,9 @@ class Priced:
         action = self.program.actions[self.rows.action[rows[0]]]
         placement = self.placement(parts[0])
         assert isinstance(action, Communicate)
-        offered = menu(action.goal(placement.ranks), placement, _algorithm(action, placement))
+        offered = alternatives_for(
+            action.goal(placement.ranks), placement, _algorithm(action, placement)
+        )
         chosen, cuts, times, streaming = cheapest_for_each(offered, sizes)
         teams = np.diff(self.symmetry.first_team)[parts]
         jobs = runs(self.first_job[rows], teams)

@@ -12,8 +12,10 @@ import numpy as np
 
 from meshsim.errors import OutOfMemoryError, TopologyError
 from meshsim.sharding import Mesh
+from meshsim.sharding.mesh import axis_sizes_of
 from meshsim.topology import Device, Topology
 from meshsim.topology.network import Floats, Ints
+from meshsim.topology.parts import network_of
 from meshsim.units import Quantity, format_size, format_time, parse_size
 from meshsim.workloads.actions import COMPUTE_STREAM, HOLD, Action, Hold
 from meshsim.workloads.engine import Run
@@ -118,7 +120,7 @@ class Recorder:
         program = self.draft.program(len(devices))._replace(
             groups=tuple(rank_of[each] for each in self.draft.groups),
             sustained=self._sustained,
-            axes=main._axes if is_whole else (),
+            axes=axis_sizes_of(main) if is_whole else (),
             devices=None if np.array_equal(devices, np.arange(len(devices))) else devices,
         )
         return program, Hardware(main.topology, devices, dict(self._topologies))
@@ -150,7 +152,7 @@ class Recorder:
 
 
 def _capacities(mesh: Mesh) -> Floats:
-    network = mesh.topology._network
+    network = network_of(mesh.topology)
     by_type = [math.nan if each.memory is None else each.memory for each in network.device_types]
     capacities: Floats = np.array(by_type, float)[network.device_type[mesh.ranks]]
     if np.isnan(capacities).any():

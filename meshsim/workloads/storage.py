@@ -16,6 +16,7 @@ from meshsim.errors import FormatError, WorkloadError, unknown, whole_number
 from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
 from meshsim.schedules.patterns import AllPairs, Pairs, Send, Step
+from meshsim.schedules.schedule import fan_in_of, is_cut_to_suit, priced_steps
 from meshsim.schedules.structure import unnamed_chunks
 from meshsim.support.files import read_document, write_atomically
 from meshsim.topology.network import MAX_DEVICES, Ints, device_count
@@ -98,10 +99,10 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, Schedule):  # its chunks' names do not change its price, and are left out
         keys = ("algorithm", "chunks", "switches")
         return {key: getattr(value, key) for key in keys} | {
-            "cut_to_suit": value._cut_to_suit,
-            "fan_in": value._fan_in,
+            "cut_to_suit": is_cut_to_suit(value),
+            "fan_in": fan_in_of(value),
             "ranks": value.ranks,
-            "steps": [{"repeat": step.repeat, "sends": step.sends} for step in value._pattern],
+            "steps": [{"repeat": step.repeat, "sends": step.sends} for step in priced_steps(value)],
         }
     if isinstance(value, Send):
         pattern = value.pattern

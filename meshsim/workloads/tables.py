@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from meshsim.cost.estimates import label_of
 from meshsim.errors import name_ranks
 from meshsim.support.tables import text_table
 from meshsim.units import format_size, format_time
@@ -37,7 +38,7 @@ def _size(event: Event) -> str:
 
 
 def _algorithm(event: Event) -> str:
-    return event.estimate._label if event.estimate else event.algorithm
+    return label_of(event.estimate) if event.estimate else event.algorithm
 
 
 def summary_rows(

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 
+from meshsim.cost.estimates import priced_placement
 from meshsim.errors import WorkloadError, counted
 from meshsim.sharding import Mesh
 from meshsim.support.display import picture
@@ -28,7 +29,7 @@ _MOST_TASKS_DISPLAYED = 2**19  # past this a notebook shows text; `viz.timeline`
 UNKNOWN_LINKS = "A profile does not say which links were used. Predict its workload on a topology."
 
 
-class _Outcome:
+class Outcome:
     """A run, and what is worked out from it when first asked for."""
 
     def __init__(self, program: Program, hardware: Hardware) -> None:
@@ -63,14 +64,14 @@ class Trace:
 
     def __init__(self, memory_limit: Quantity | None = None, *, sustained: bool = False) -> None:
         self._recorder = Recorder(memory_limit, bool(sustained))
-        self._known: tuple[int, _Outcome] | None = None
+        self._known: tuple[int, Outcome] | None = None
 
     @property
-    def _outcome(self) -> _Outcome:
+    def _outcome(self) -> Outcome:
         """A trace may be read while it records, and is then played again."""
         self._recorder.settle()
         if not self._known or self._known[0] != len(self._recorder.draft):
-            self._known = len(self._recorder.draft), _Outcome(*self._recorder.written())
+            self._known = len(self._recorder.draft), Outcome(*self._recorder.written())
         return self._known[1]
 
     @property
@@ -179,7 +180,7 @@ class Trace:
             sent = [explanation.Section("Collectives", *rows)]
             links = ["The trace ran on several topologies, so no one network can be drawn."]
             priced = [event.estimate for event in self.events if event.estimate]
-            if len({estimate._placement.topology for estimate in priced}) <= 1:
+            if len({priced_placement(estimate).topology for estimate in priced}) <= 1:
                 sent.append(picture("traffic", self))
                 links = [picture("link_load", self) if priced else UNKNOWN_LINKS]
         chapters: dict[str, list[explanation.Section | bytes | str]] = {
@@ -287,7 +288,7 @@ def bases_of(trace: Trace) -> list[str]:
 
 def played(program: Program, hardware: Hardware) -> Trace:
     result = Trace()
-    result._known = 0, _Outcome(program, hardware)
+    result._known = 0, Outcome(program, hardware)
     return result
 
 
@@ -313,3 +314,12 @@ def trace(*, memory_limit: Quantity | None = None, sustained: bool = False) -> I
     finally:
         ACTIVE.reset(token)
         recorded._recorder.close()
+
+
+def outcome_of(trace: Trace) -> Outcome:
+    """The engine's run, from which all that a trace tells is worked out."""
+    return trace._outcome
+
+
+def memory_limit_of(trace: Trace) -> int | None:
+    return trace._recorder.limit

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshsim.cost.estimates import Estimate
+from meshsim.cost.estimates import Estimate, choice_of, priced_placement, written_schedule
 from meshsim.cost.messages import AllToAll, Batch, Messages, batches_of, bytes_by_pair
 from meshsim.errors import WorkloadError
 from meshsim.topology import Link
 from meshsim.topology.network import Floats, Ints
+from meshsim.topology.parts import router_of
 from meshsim.topology.routing import pairs_of
 from meshsim.workloads.activity import Activities
 from meshsim.workloads.engine import Run
@@ -39,7 +40,7 @@ def calls_in(activities: Activities) -> list[Calls]:
     for row, count in activities.transfer_rows():
         if not (estimate := activities.estimate(row)):
             continue
-        key = (part := priced.rows.groups[row]), estimate._option, estimate._cut
+        key = (part := priced.rows.groups[row]), choice_of(estimate)
         before = found.get(key) or Calls(estimate, 0, priced.parts[part].which, 0)
         found[key] = before._replace(
             nbytes=before.nbytes + count * estimate.nbytes,
@@ -81,8 +82,10 @@ def traffic_matrix(activities: Activities) -> Floats:
 
 def _between_ranks(activities: Activities) -> Iterator[Batch]:
     for estimate, nbytes, which, moved in calls_in(activities):
-        if estimate._written.switches:  # a switch is no rank, so take the payload as sent directly
-            yield _evenly(estimate._placement.groups[which], moved)
+        if written_schedule(
+            estimate
+        ).switches:  # a switch is no rank, so take the payload as sent directly
+            yield _evenly(priced_placement(estimate).groups[which], moved)
         else:
             yield from batches_of(estimate, nbytes, which)
     yield from measured_batches(activities)
@@ -100,7 +103,7 @@ def link_uses(run: Run) -> list[LinkUse]:
     seconds = np.bincount(routes.links[entries], spent, len(counts)).tolist()
     uses = []
     for (topology, bundle), count, busy in zip(examples, counts.tolist(), seconds, strict=True):
-        router = topology._router
+        router = router_of(topology)
         link = router.network.link(router.narrowest_link[bundle])
         uses.append(LinkUse(link, count * int(router.widths[bundle]), busy))
     return sorted(uses, key=lambda use: -use.seconds)

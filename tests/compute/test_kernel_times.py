@@ -10,6 +10,7 @@ from meshsim.compute import Attention, Matmul, MemoryBound, calibrate, estimate
 from meshsim.compute.timing import seconds
 from meshsim.errors import TopologyError, WorkloadError
 from meshsim.topology import DeviceType, machine_names
+from meshsim.topology.device import with_fit
 
 approx = pytest.approx
 
@@ -89,7 +90,7 @@ def test_float8_gains_only_where_the_device_has_it():
 @pytest.mark.parametrize("name", machine_names())
 def test_no_kernel_beats_the_ideal_roofline(name):
     device = ms.hardware(name).device_type(0)
-    ideal = device._with_fit(None)
+    ideal = with_fit(device, None)
     assert [op for op in random_kernels(50, 0) if seconds(op, device) <= seconds(op, ideal)] == []
 
 
@@ -196,7 +197,7 @@ TRUTH = H100._with_constants(launch=4e-6, matmul_efficiency=0.5, sustained=0.9, 
 
 def test_calibrate_recovers_known_constants_from_an_ideal_device():
     fitted = calibrate(
-        TRUTH._with_fit(None), [(op, seconds(op, TRUTH)) for op in random_kernels(100, 2)]
+        with_fit(TRUTH, None), [(op, seconds(op, TRUTH)) for op in random_kernels(100, 2)]
     )
     assert fitted.constants == approx(TRUTH.constants, rel=0.01)
     assert estimate(LARGE, fitted).basis == "fitted to 300 kernels of h100"
@@ -220,7 +221,7 @@ def test_calibrate_changes_only_what_was_measured():
     changed = {name for name, value in fitted.constants.items() if value != start.constants[name]}
     assert changed == {"launch", "memory_efficiency"}
     assert estimate(MemoryBound("8GB"), fitted).time == approx(8.01e-3, rel=0.02)
-    assert fitted._with_fit(None) == start._with_fit(None)
+    assert with_fit(fitted, None) == with_fit(start, None)
     assert "not validated" in estimate(LARGE, fitted).basis
 
 

@@ -13,7 +13,7 @@ from random_graphs import random_graph
 import meshsim as ms
 from meshsim import ScheduleError
 from meshsim import topology as tp
-from meshsim.synthesis import clock
+from meshsim.synthesis import time_limit
 from meshsim.synthesis.search import COLLECTIVES
 
 GIB = 2**30
@@ -127,7 +127,7 @@ def test_where_nothing_beats_a_built_in_algorithm_it_is_the_result(ranks, nbytes
 @pytest.mark.slow
 def test_the_time_limit_keeps_the_best_so_far_and_a_long_search_shows_progress(monkeypatch, capsys):
     ticks = itertools.count()
-    monkeypatch.setattr(clock.time, "monotonic", lambda: next(ticks) / 100)
+    monkeypatch.setattr(time_limit.time, "monotonic", lambda: next(ticks) / 100)
     topology, times = ms.Topology(irregular(0)), []
     for limit in (0, 1.2, None):
         made = ms.synthesize("all_gather", topology, GIB, time_limit=limit, progress=limit is None)

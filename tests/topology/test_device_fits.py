@@ -6,6 +6,7 @@ import pytest
 import meshsim as ms
 from meshsim import FormatError, Topology, TopologyError
 from meshsim.topology import DeviceType, machine_names, switch
+from meshsim.topology.device import fit_origin, with_fit
 
 H100 = ms.hardware("dgx-h100").device_type(0)
 
@@ -39,11 +40,11 @@ def test_a_machine_file_borrows_by_like_and_never_by_name(device, tmp_path):
     path = tmp_path / "box.yaml"
     path.write_text(MACHINE % device + "like: dgx-h100")
     found = ms.hardware(path).device_type(1)
-    assert (found.constants, found._measured_on) == (H100.constants, "h100")
+    assert (found.constants, fit_origin(found)) == (H100.constants, "h100")
     assert (found.name, found.flops, found._fit.kernels) == (device, {"bfloat16": 8e14}, {})
     path.write_text(MACHINE % device)
     found = ms.hardware(path).device_type(1)
-    assert (found.constants, found._measured_on) == ({}, None)
+    assert (found.constants, fit_origin(found)) == ({}, None)
 
 
 @pytest.mark.parametrize("name", ["dgx-a100", "tpu-v5e"])
@@ -59,7 +60,7 @@ def test_another_device_fits_in_the_same_machine(name):
     "device",
     [
         H100._with_constants(sustained=1 / 3),
-        H100._with_fit(None),
+        with_fit(H100, None),
         DeviceType("x", fit={"launch": 0}),
     ],
     ids=["changed", "ideal", "by hand"],

@@ -26,7 +26,7 @@ def priced(topology):
         ms.estimate(collective, "64MiB", mesh, axis)
         for collective, axis in [("all_reduce", "dp"), ("all_reduce", "pp"), ("all_to_all", "tp")]
     ]
-    options = [option.price for each in estimates for option in each._menu.options]
+    options = [option.price for each in estimates for option in each._alternatives.options]
     return [e.bottleneck for e in estimates], [price.by_cut(2.0**26).tolist() for price in options]
 
 

@@ -18,8 +18,10 @@ from meshsim.arrays.tiling import Tiling, tiling
 from meshsim.errors import ShardingError
 from meshsim.schedules.collectives import check_reduction
 from meshsim.sharding import Mesh, P, PartitionSpec
+from meshsim.sharding.mesh import axis_sizes_of, mesh_key
 from meshsim.sharding.spec import axes_of
 from meshsim.support.caches import remember
+from meshsim.topology.parts import memo_of
 
 _MOST_WAYS = 256
 
@@ -55,8 +57,8 @@ def align(
                 best, least = option, time * (1 - 1e-9)
         return best
 
-    known: dict[Hashable, Any] = remember(mesh.topology._memo, Alignment, dict)
-    return remember(known, (op, mesh._key, operands, out_spec), cheapest)
+    known: dict[Hashable, Any] = remember(memo_of(mesh.topology), Alignment, dict)
+    return remember(known, (op, mesh_key(mesh), operands, out_spec), cheapest)
 
 
 def _choices(
@@ -113,7 +115,7 @@ def _alignment(op: Operation, mesh: Mesh, operands: Sequence[Tiling], way: _Way)
         check_reduction("sum", op.dtype, ShardingError)
     alike = (x for labels, x in zip(op.inputs, operands, strict=True) if labels == op.output)
     spec = result_spec(cuts(op.output), unreduced, operands, alike)
-    return Alignment(tuple(placed), tiling(op.shape, op.dtype, spec, mesh._axes))
+    return Alignment(tuple(placed), tiling(op.shape, op.dtype, spec, axis_sizes_of(mesh)))
 
 
 def result_spec(

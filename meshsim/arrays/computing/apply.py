@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from meshsim.arrays.array import ShardedArray, global_value
+from meshsim.arrays.array import ShardedArray, data_of, global_value
 from meshsim.arrays.buffers import uninitialised
 from meshsim.arrays.computing.alignment import align
 from meshsim.arrays.computing.implicit import moved
@@ -83,7 +83,7 @@ def map_blocks(
 def _computed(
     local: Callable[..., ArrayLike], operands: Sequence[ShardedArray], target: Tiling
 ) -> Bytes:
-    return map_blocks(local, [(x._tiling, x._data()) for x in operands], target)
+    return map_blocks(local, [(x._tiling, data_of(x)) for x in operands], target)
 
 
 def _pending_sum(

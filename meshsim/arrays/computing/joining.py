@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshsim.arrays.array import ShardedArray
+from meshsim.arrays.array import ShardedArray, data_of
 from meshsim.arrays.computing.apply import Block, map_blocks, placed_operands
 from meshsim.arrays.computing.implicit import require_permission
 from meshsim.arrays.computing.operation import (
@@ -28,6 +28,7 @@ from meshsim.compute import MemoryBound
 from meshsim.cost.exchanges import direct_sends
 from meshsim.cost.placement import place
 from meshsim.errors import ShardingError, whole_number
+from meshsim.schedules.schedule import schedule_goal
 from meshsim.topology.network import Ints
 from meshsim.workloads.recording import ACTIVE
 from meshsim_kernels.jit import Bytes
@@ -109,7 +110,9 @@ def join(name: str, parts: Sequence[Part], d: int) -> ShardedArray:
             across = target.tile_bytes // target.largest_block[d]
             placement, size = place(mesh, axes), target.tile_bytes
             sends = direct_sends("all_to_all", size, placement.ranks, src, dst, counts * across)
-            record_collective(sends._goal, size, nbytes, (mesh, tuple(axes), placement), sends)
+            record_collective(
+                schedule_goal(sends), size, nbytes, (mesh, tuple(axes), placement), sends
+            )
         record_kernel(name, mesh, MemoryBound(2 * target.tile_bytes), 0)
     return result
 
@@ -152,10 +155,10 @@ def _joined_data(
         return np.concatenate([b.data[(slice(None),) * d + (taken,)] for b, taken in pairs], d)
 
     if not target.cuts[d]:
-        return map_blocks(local, [(x._tiling, x._data()) for x in arrays], target)
+        return map_blocks(local, [(x._tiling, data_of(x)) for x in arrays], target)
     spec = target.spec.update(partitions=(*target.cuts[:d], (), *target.cuts[d + 1 :]))
     wholes = [(x._tiling.with_spec(spec), x) for x in arrays]
-    sources = [(whole, retiler(x._tiling, whole)(x._data())) for whole, x in wholes]
+    sources = [(whole, retiler(x._tiling, whole)(data_of(x))) for whole, x in wholes]
     joined = map_blocks(local, sources, target.with_spec(spec))
     joined.setflags(write=False)
     return retiler(target.with_spec(spec), target)(joined)

@@ -16,6 +16,7 @@ from meshsim.arrays.resharding.request import Cuts, appended
 from meshsim.arrays.rules import Axes
 from meshsim.arrays.tiling import Tiling, tiling
 from meshsim.errors import ShardingError
+from meshsim.sharding.mesh import axis_sizes_of
 from meshsim.sharding.named_sharding import checked_shape
 
 
@@ -37,7 +38,9 @@ def swapaxes(a: ShardedArray, axis1: int, axis2: int) -> ShardedArray:
 def view(x: ShardedArray, shape: tuple[int, ...], cuts: Sequence[Axes]) -> ShardedArray:
     """The same blocks under another shape. That takes no time and no memory."""
     spec = result_spec(cuts, x.spec.unreduced, [x._tiling], [x._tiling])
-    return ShardedArray(x.mesh, tiling(shape, x.dtype, spec, x.mesh._axes), x._buffer, x._owner)
+    return ShardedArray(
+        x.mesh, tiling(shape, x.dtype, spec, axis_sizes_of(x.mesh)), x._buffer, x._owner
+    )
 
 
 def reshape(a: ShardedArray, /, shape: Any) -> ShardedArray:

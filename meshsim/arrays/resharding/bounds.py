@@ -11,11 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from meshsim.arrays.resharding.moves import LOCAL, REDUCTIONS, Move
-from meshsim.arrays.resharding.request import Cuts, Request, Stage
-from meshsim.layout.core import indices_of
+from meshsim.arrays.resharding.request import Cuts, ReshardRequest, Stage
 from meshsim.sharding import Mesh
+from meshsim.sharding.mesh import first_group, mesh_key
 from meshsim.support.caches import remember
 from meshsim.topology import Topology
+from meshsim.topology.calibration import constants_of
+from meshsim.topology.parts import memo_of, network_of
 
 
 class _Regions(NamedTuple):
@@ -27,14 +29,14 @@ class _Regions(NamedTuple):
 
 def domain_run(mesh: Mesh, axis: str) -> int:
     """How many neighbours along an axis share an NVLink domain, if that divides the axis."""
-    line = mesh._given_ranks[indices_of(mesh._modes[axis])]
-    domain = mesh.topology._network.domain[line]
+    line = first_group(mesh, axis)
+    domain = network_of(mesh.topology).domain[line]
     run = int(np.argmax(domain != domain[0])) or len(line)
     return run if domain[0] >= 0 and len(line) % run == 0 else 1
 
 
 def _regions(mesh: Mesh) -> list[_Regions]:
-    network, sizes = mesh.topology._network, mesh.shape
+    network, sizes = network_of(mesh.topology), mesh.shape
     ends = (network.tail, network.head)
     by_node = [np.bincount(end, network.bandwidth, network.devices) for end in ends]
     found = [(sizes, max(each[mesh.ranks].max() for each in by_node))]
@@ -66,7 +68,7 @@ def _regions(mesh: Mesh) -> list[_Regions]:
 
 def _least_latency(topology: Topology) -> float:
     """Of any call that moves anything."""
-    network = topology._network
+    network = network_of(topology)
     leaving, entering = network.tail < network.devices, network.head < network.devices
     if not leaving.any():
         return 0.0
@@ -74,17 +76,17 @@ def _least_latency(topology: Topology) -> float:
     if not (leaving & entering).any():  # up to a switch, and down again
         latency += float(network.latency[entering].min())
     if topology.calibration:
-        parameters = topology.calibration._constants
+        parameters = constants_of(topology.calibration)
         latency += min(parameters["launch"], parameters.get("p2p_launch", math.inf))
     return latency
 
 
 class Bounds:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ReshardRequest) -> None:
         self.request = request
-        mesh, memo = request.mesh, request.mesh.topology._memo
+        mesh, memo = request.mesh, memo_of(request.mesh.topology)
         self._latency = remember(memo, _least_latency, lambda: _least_latency(mesh.topology))
-        self._levels = remember(memo, (mesh._key, _regions), lambda: _regions(mesh))
+        self._levels = remember(memo, (mesh_key(mesh), _regions), lambda: _regions(mesh))
         self._known_digits: dict[Cuts, dict[tuple[int, int], str]] = {}
 
     def of_move(self, move: Move) -> float:

@@ -5,17 +5,18 @@ import math
 import numpy as np
 
 from meshsim.arrays.resharding.bounds import domain_run
-from meshsim.arrays.resharding.request import Request
+from meshsim.arrays.resharding.request import ReshardRequest
 from meshsim.arrays.rules import Axes
 from meshsim.arrays.tiling import tiling
 from meshsim.sharding import PartitionSpec
 from meshsim.sharding.cuts import block_lengths
+from meshsim.sharding.mesh import axis_sizes_of
 from meshsim.sharding.spec import axes_of
 
 _MOST_AXES = 8  # in the split mesh
 
 
-def factored(request: Request) -> Request | None:
+def factored(request: ReshardRequest) -> ReshardRequest | None:
     """For a request on one mesh, with nothing unconstrained. None if no axis is worth splitting."""
     mesh, source = request.mesh, request.source
     factors: dict[str, Axes] = {}
@@ -36,18 +37,18 @@ def factored(request: Request) -> Request | None:
         entries = [each(axes_of(entry)) for entry in spec]
         return PartitionSpec(*entries, unreduced=set(each(tuple(spec.unreduced))))
 
-    start = tiling(source.shape, source.dtype, split(source.spec), mesh._axes)
-    return Request(mesh, start, mesh, split(request.spec), request.objective, request.limit)
+    start = tiling(source.shape, source.dtype, split(source.spec), axis_sizes_of(mesh))
+    return ReshardRequest(mesh, start, mesh, split(request.spec), request.objective, request.limit)
 
 
-def _minor_factor(request: Request, name: str) -> int:
+def _minor_factor(request: ReshardRequest, name: str) -> int:
     """The part of an axis that stays in an NVLink domain, or else one that matches another axis."""
     sizes, near = request.sizes[1], domain_run(request.mesh, name)
     shared = sorted((math.gcd(sizes[name], size) for size in sizes.values()), reverse=True)
     return next((n for n in (near, *shared) if 1 < n < sizes[name]), 1)
 
 
-def _cuts_alike(request: Request, name: str, minor: int) -> bool:
+def _cuts_alike(request: ReshardRequest, name: str, minor: int) -> bool:
     """Two cuts in turn can differ from one cut by their product, if they are uneven."""
     sizes = request.sizes[1]
     for cuts in (request.start.cuts, request.cuts):

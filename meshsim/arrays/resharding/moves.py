@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
-from meshsim.arrays.resharding.request import Cuts, Request, Stage, appended
+from meshsim.arrays.resharding.request import Cuts, ReshardRequest, Stage, appended
 from meshsim.arrays.rules import Axes
 
 Kind = Literal[
@@ -28,7 +28,7 @@ class Move(NamedTuple):
 
 
 class Graph:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ReshardRequest) -> None:
         self.request = request
         self._order = {name: i for axes in request.cuts for i, name in enumerate(axes)}
         self._gathered: dict[Cuts, list[tuple[Kind, Axes, Cuts]]] = {}

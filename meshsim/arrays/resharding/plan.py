@@ -7,11 +7,17 @@ from meshsim.arrays.array import ShardedArray
 from meshsim.arrays.movers import Mover
 from meshsim.arrays.resharding import running
 from meshsim.arrays.resharding.moves import Move
-from meshsim.arrays.resharding.request import Request
+from meshsim.arrays.resharding.request import ReshardRequest
 from meshsim.arrays.rules import Axes
 from meshsim.arrays.tiling import Tiling
 from meshsim.arrays.tracking import record_collective
-from meshsim.cost.estimates import Estimate, basis_lines
+from meshsim.cost.estimates import (
+    Estimate,
+    basis_lines,
+    goal_of,
+    priced_placement,
+    written_schedule,
+)
 from meshsim.cost.exchanges import Exchange
 from meshsim.errors import ShardingError
 from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
@@ -71,7 +77,7 @@ class ReshardPlan:
     steps: tuple[ReshardStep, ...]
     _source: Tiling
     _target: Tiling
-    _request: Request  # the one that the steps answer, whose axes may be split
+    _request: ReshardRequest  # the one that the steps answer, whose axes may be split
     _moves: tuple[Move, ...]
 
     @property
@@ -105,8 +111,9 @@ class ReshardPlan:
         """Reshard an array with the shape, dtype and sharding that the plan was made for."""
         if not isinstance(x, ShardedArray) or not self._starts_from(x):
             raise ShardingError(
-                f"this plan is for {self._what} as {self.source.spec} on {self.source.mesh!r}, not "
-                f"for {x if isinstance(x, ShardedArray) else type(x)!r}. Plan that anew."
+                f"this plan is for {array_label(self)} as {self.source.spec} on "
+                f"{self.source.mesh!r}, not for {x if isinstance(x, ShardedArray) else type(x)!r}. "
+                "Plan that anew."
             )
         buffer = None if x._buffer is None else self._move(x._buffer)
         if not self.steps:
@@ -121,9 +128,11 @@ class ReshardPlan:
             else:
                 stage = ShardedArray(step.mesh, step._tiling, None)
             if priced := step.estimate:
-                where = step.mesh, step.axes, priced._placement
-                algorithm = priced._written if isinstance(priced, Exchange) else "auto"
-                record_collective(priced._goal, priced.nbytes, step.bytes_moved, where, algorithm)
+                where = step.mesh, step.axes, priced_placement(priced)
+                algorithm = written_schedule(priced) if isinstance(priced, Exchange) else "auto"
+                record_collective(
+                    goal_of(priced), priced.nbytes, step.bytes_moved, where, algorithm
+                )
             x = stage
         return x
 
@@ -134,13 +143,11 @@ class ReshardPlan:
         )
         return mine == theirs and x.mesh == self.source.mesh
 
-    @property
-    def _what(self) -> str:
-        return f"{self._source.dtype}{list(self.shape)}"
-
     def __str__(self) -> str:
         source, target = self.source.mesh, self.target.mesh
-        lines = [f"{self._what} on {source.shape}" + (f", to {target.shape}" * (target != source))]
+        lines = [
+            f"{array_label(self)} on {source.shape}" + (f", to {target.shape}" * (target != source))
+        ]
         split = self._request.mesh.shape
         if factors := [f"{name}={n}" for name, n in split.items() if name not in target.shape]:
             lines[0] += f", with the factors {', '.join(factors)}"
@@ -186,3 +193,12 @@ class ReshardPlan:
 
     def _repr_png_(self) -> bytes:
         return picture("reshard", self)
+
+
+def array_label(plan: ReshardPlan) -> str:
+    return f"{plan._source.dtype}{list(plan.shape)}"
+
+
+def stages_of(plan: ReshardPlan) -> list[tuple[Mesh, Tiling]]:
+    """How the array lies at the start, and after each step."""
+    return [(plan.source.mesh, plan._source), *((step.mesh, step._tiling) for step in plan.steps)]

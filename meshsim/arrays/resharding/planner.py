@@ -9,13 +9,15 @@ from meshsim.arrays.resharding.factors import factored
 from meshsim.arrays.resharding.moves import Move
 from meshsim.arrays.resharding.plan import ReshardPlan, ReshardStep
 from meshsim.arrays.resharding.prices import Prices
-from meshsim.arrays.resharding.request import Cuts, Request, Stage
+from meshsim.arrays.resharding.request import Cuts, ReshardRequest, Stage
 from meshsim.arrays.resharding.search import Budget, Search
 from meshsim.arrays.tiling import Tiling, tiling
 from meshsim.errors import ShardingError, unknown
 from meshsim.schedules.collectives import check_reduction
 from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
+from meshsim.sharding.mesh import axis_sizes_of, mesh_key
 from meshsim.support.caches import remember
+from meshsim.topology.parts import memo_of
 from meshsim.units import Quantity, parse_size
 from meshsim_kernels.garbage import collector_paused
 
@@ -84,20 +86,20 @@ def cached_plan(
     objective: str = "time",
     limit: int | None = None,
 ) -> ReshardPlan:
-    plans: dict[Hashable, Any] = remember(mesh.topology._memo, ReshardPlan, dict)
-    key = (source_mesh._key, source, spec, mesh._key, objective, limit)
+    plans: dict[Hashable, Any] = remember(memo_of(mesh.topology), ReshardPlan, dict)
+    key = (mesh_key(source_mesh), source, spec, mesh_key(mesh), objective, limit)
     return remember(
-        plans, key, lambda: _plan(Request(source_mesh, source, mesh, spec, objective, limit))
+        plans, key, lambda: _plan(ReshardRequest(source_mesh, source, mesh, spec, objective, limit))
     )
 
 
-def _plan(request: Request) -> ReshardPlan:
+def _plan(request: ReshardRequest) -> ReshardPlan:
     source, cuts = request.source, request.likely_cuts
     prices, moves = Prices(request), _local_moves(request)
     if moves is None:
         prices, moves, cuts = _searched(request)
     moves = _with_slices_merged(moves)
-    target = tiling(source.shape, source.dtype, request.resolved(cuts), request.mesh._axes)
+    target = tiling(source.shape, source.dtype, request.resolved(cuts), axis_sizes_of(request.mesh))
     steps = [_step(prices, move) for move in moves]
     if steps:
         steps[-1] = dataclasses.replace(steps[-1], mesh=request.mesh, _tiling=target)
@@ -106,7 +108,7 @@ def _plan(request: Request) -> ReshardPlan:
 
 
 @collector_paused()
-def _searched(request: Request) -> tuple[Prices, tuple[Move, ...], Cuts]:
+def _searched(request: ReshardRequest) -> tuple[Prices, tuple[Move, ...], Cuts]:
     """The best moves, what priced them, and the target's cuts."""
     search = Search(request, Budget(moves=20_000, collectives=2**16, exchanges=2**15))
     path = search.shortest()
@@ -125,7 +127,7 @@ def _searched(request: Request) -> tuple[Prices, tuple[Move, ...], Cuts]:
     return prices, path.moves, cuts
 
 
-def _local_moves(request: Request) -> tuple[Move, ...] | None:
+def _local_moves(request: ReshardRequest) -> tuple[Move, ...] | None:
     """If every device already holds its new tile, there is nothing to search for."""
     start, end = request.start, Stage(request.likely_cuts, request.unreduced, True)
     if request.pending(start) or request.filled:

@@ -6,14 +6,16 @@ import numpy as np
 
 from meshsim.arrays.resharding.moves import LOCAL, Move, shared_depth
 from meshsim.arrays.resharding.overlap import Overlap, Side
-from meshsim.arrays.resharding.request import Request, Stage
+from meshsim.arrays.resharding.request import ReshardRequest, Stage
 from meshsim.arrays.rules import Axes
 from meshsim.cost.estimates import Estimate, cheapest
 from meshsim.cost.exchanges import direct_sends, estimate_outline
 from meshsim.cost.placement import Placement, place, placement_of
 from meshsim.schedules.goal import Goal
 from meshsim.sharding import Mesh
+from meshsim.sharding.mesh import mesh_key, rank_strides
 from meshsim.support.caches import remember
+from meshsim.topology.parts import memo_of
 
 # An exchange with more transfers than this is not routed one by one.
 MAX_ROUTED_TRANSFERS = 2**16
@@ -26,7 +28,7 @@ class Quote(NamedTuple):
 
 
 class Prices:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ReshardRequest) -> None:
         self.request = request
         self._overlaps: dict[tuple[Stage, Stage], Overlap] = {}
         self._routed: set[tuple[str, frozenset[str]]] = set()
@@ -145,10 +147,6 @@ def _collective(name: str, nbytes: int, placement: Placement) -> Estimate:
 
 def in_rank_order(mesh: Mesh, axes: Axes) -> Axes:
     """The order that makes a group's neighbours nearest in rank, as a library lays a ring."""
-
-    def strides() -> dict[str, int]:
-        ranks = mesh._given_ranks
-        return {a: abs(int(ranks[m(1 % m.size())] - ranks[0])) for a, m in mesh._modes.items()}
-
-    stride = remember(mesh.topology._memo, (mesh._key, in_rank_order), strides)
+    key = mesh_key(mesh), rank_strides
+    stride = remember(memo_of(mesh.topology), key, lambda: rank_strides(mesh))
     return tuple(sorted(axes, key=lambda name: (-stride[name], name)))

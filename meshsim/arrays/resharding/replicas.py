@@ -4,6 +4,7 @@ import numpy as np
 
 from meshsim.topology import Topology
 from meshsim.topology.network import Ints
+from meshsim.topology.parts import network_of, router_of
 from meshsim.topology.routing import pairs_of, place_among_equals
 
 # Enough for any exchange among 128 devices.
@@ -19,7 +20,7 @@ def nearest_holders(topology: Topology, holders: Ints, block: Ints, dst: Ints, l
         return _by_route(topology, holders, block, dst)
     # Too many to route. Prefer the same NVLink domain, then the same lane of the mesh, then any.
     src = np.full(len(block), -1)
-    domain = topology._network.domain
+    domain = network_of(topology).domain
     by_domain = [domain] if domain.min() >= 0 else []
     for labels in (*by_domain, lanes, np.zeros_like(lanes)):
         left = np.flatnonzero(src < 0)
@@ -29,7 +30,7 @@ def nearest_holders(topology: Topology, holders: Ints, block: Ints, dst: Ints, l
 
 def _by_route(topology: Topology, holders: Ints, block: Ints, dst: Ints) -> Ints:
     candidates = holders[block]
-    routes = topology._router.routes(pairs_of(candidates, dst[:, None]))
+    routes = router_of(topology).routes(pairs_of(candidates, dst[:, None]))
     picoseconds = np.rint(routes.latency * 1e12)
     # Where links have no latency, their number decides.
     distance = np.where(picoseconds, picoseconds, np.diff(routes.starts)).reshape(candidates.shape)

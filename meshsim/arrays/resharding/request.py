@@ -12,6 +12,7 @@ from meshsim.arrays.rules import Axes
 from meshsim.arrays.tiling import Tiling, tiling
 from meshsim.errors import ShardingError
 from meshsim.sharding import Mesh, P, PartitionSpec
+from meshsim.sharding.mesh import axis_sizes_of
 from meshsim.sharding.named_sharding import axes_by_dimension
 from meshsim.units import format_size
 
@@ -27,7 +28,7 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class ReshardRequest:
     source_mesh: Mesh
     source: Tiling
     mesh: Mesh
@@ -39,7 +40,7 @@ class Request:
     def sizes(self) -> tuple[dict[str, int], dict[str, int]]:
         """The axes that have more than one device: of the source's mesh, and of the target's."""
         before, after = (
-            {name: size for name, size in mesh._axes if size > 1}
+            {name: size for name, size in axis_sizes_of(mesh) if size > 1}
             for mesh in (self.source_mesh, self.mesh)
         )
         return before, after
@@ -110,7 +111,9 @@ class Request:
 
     def tiling_of(self, stage: Stage) -> Tiling:
         spec = P(*stage.cuts, unreduced=stage.unreduced)
-        return tiling(self.source.shape, self.source.dtype, spec, self.mesh_of(stage)._axes)
+        return tiling(
+            self.source.shape, self.source.dtype, spec, axis_sizes_of(self.mesh_of(stage))
+        )
 
     def count(self, axes: Iterable[str], arrived: bool = True) -> int:
         return math.prod(map(self.sizes[arrived].__getitem__, axes))

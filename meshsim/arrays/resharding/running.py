@@ -6,13 +6,13 @@ import numpy as np
 
 from meshsim.arrays.movers import Mover, piece_reducer, retiler
 from meshsim.arrays.resharding.moves import REDUCTIONS, Move
-from meshsim.arrays.resharding.request import Request
+from meshsim.arrays.resharding.request import ReshardRequest
 from meshsim.arrays.tiling import Tiling
 from meshsim.support.memory import require_host_memory
 from meshsim_kernels.jit import Bytes
 
 
-def mover(request: Request, moves: Sequence[Move]) -> Mover:
+def mover(request: ReshardRequest, moves: Sequence[Move]) -> Mover:
     movers = list(_movers(request, moves))
     if not moves and request.kept:
         movers = [_piece_sorter(request)]
@@ -26,7 +26,7 @@ def mover(request: Request, moves: Sequence[Move]) -> Mover:
     return move
 
 
-def _movers(request: Request, moves: Sequence[Move]) -> Iterator[Mover]:
+def _movers(request: ReshardRequest, moves: Sequence[Move]) -> Iterator[Mover]:
     """The first reduction adds up the pieces of all in one pass, in mesh order.
 
     The plan depends on the topology, and the bits of the result must not.
@@ -59,7 +59,7 @@ def _whole(tiling: Tiling) -> Tiling:
     return tiling.with_spec(tiling.spec.update(partitions=()))
 
 
-def _piece_sorter(request: Request) -> Mover:
+def _piece_sorter(request: ReshardRequest) -> Mover:
     """Pieces lie in the order of their mesh's axes, which another mesh may have changed."""
     before = [request.kept[name] for name in request.sizes[0] if name in request.kept]
     order = [before.index(name) for name in request.sizes[1] if name in before]

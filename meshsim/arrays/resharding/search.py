@@ -10,7 +10,7 @@ from typing import NamedTuple
 from meshsim.arrays.resharding.bounds import Bounds
 from meshsim.arrays.resharding.moves import LOCAL, Graph, Move
 from meshsim.arrays.resharding.prices import Prices
-from meshsim.arrays.resharding.request import Request, Stage
+from meshsim.arrays.resharding.request import ReshardRequest, Stage
 
 
 @dataclass
@@ -42,7 +42,7 @@ def _picoseconds(seconds: float) -> int:
 
 
 class Search:
-    def __init__(self, request: Request, budget: Budget) -> None:
+    def __init__(self, request: ReshardRequest, budget: Budget) -> None:
         self.request, self.prices = request, Prices(request)
         self._graph, self._bounds = Graph(request), Bounds(request)
         self._left = budget

@@ -42,17 +42,17 @@ def record_of(transfer: Transfer, predicted: float | None) -> Record:
 class Comparison(Table):
     """A row for each collective. If they are many, it shows the medians of those that are alike."""
 
-    def _view(self) -> View:
+    def _view(self, most: int = _MOST_ROWS) -> View:
         alike: dict[object, list[Record]] = defaultdict(list)
         for number, row in enumerate(self):
             key = row["collective"], row["ranks"], row["nbytes"]
-            alike[key if len(self) > _MOST_ROWS else number].append(row)
+            alike[key if len(self) > most else number].append(row)
         longest = sorted(alike.values(), key=lambda rows: -sum(row["measured"] for row in rows))
-        shown = {id(rows) for rows in longest[:_MOST_ROWS]}
+        shown = {id(rows) for rows in longest[:most]}
         cells = [_cells(rows) for rows in alike.values() if id(rows) in shown]
         used = [i for i in range(len(_HEADER)) if any(row[i] for row in cells)]
         notes = [*self._stragglers(), *self._slow_groups()]
-        if rest := longest[_MOST_ROWS:]:
+        if rest := longest[most:]:
             notes.insert(0, f"... and {counted(sum(map(len, rest)), 'shorter collective')}.")
         return View(
             [_HEADER[i] for i in used],

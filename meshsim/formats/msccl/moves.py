@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from meshsim.formats.msccl.program import Buffers, Cell
 from meshsim.schedules import Schedule
 from meshsim.schedules.listing import table_of
-from meshsim.schedules.spelling import Table, by_step
+from meshsim.schedules.transfer_table import TransferTable, by_step
 
 _MOST_CHUNKS = 71  # of one instruction
 
@@ -73,7 +73,7 @@ class _Memory:
         return slot >= self._buffers.chunks and (rank, slot) not in self.written
 
 
-def _moves_of_step(rows: Table, first: int, memory: _Memory) -> Iterator[Move]:
+def _moves_of_step(rows: TransferTable, first: int, memory: _Memory) -> Iterator[Move]:
     """A step reads the state from before it, so what would overwrite that waits in scratch.
 
     So no receive waits for a send of its own step, which could hang if a connection were full.

@@ -13,7 +13,7 @@ from meshsim.formats.xml_files import number_of, read_xml
 from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
 from meshsim.schedules.listing import schedule_of
-from meshsim.schedules.spelling import Table, table_of_rows
+from meshsim.schedules.transfer_table import TransferTable, table_of_rows
 
 MAX_FILE_BYTES = 2**26
 
@@ -83,7 +83,7 @@ def _outputs(flow: DataFlow, goal: Goal) -> list[tuple[Value, int]]:
     return outputs
 
 
-def _transfers(values: list[Value], outputs: list[tuple[Value, int]], chunks: int) -> Table:
+def _transfers(values: list[Value], outputs: list[tuple[Value, int]], chunks: int) -> TransferTable:
     """Each value goes in its home or, if what is there is still needed, in new scratch.
 
     That happens since a schedule has one row for both the input and the output, and since a

@@ -18,6 +18,8 @@ from meshsim.interop.torch.timeouts import (
 )
 from meshsim.interop.torch.work import Work
 from meshsim.runtime.communicator import Communicator
+from meshsim.runtime.endpoint import group_of, rank_of
+from meshsim.runtime.requests import block_for, call_of
 
 __tracebackhide__ = True
 
@@ -79,9 +81,9 @@ class ProcessGroup(Backend, internals.WholeGroup, dist.ProcessGroup):  # type: i
             return None
         self.splits[key := tuple(ranks)] += 1
         name = given.get("group_name") or f"{self._name}:split:{list(ranks)}"
-        group = self.comm._group.subset(ranks, name, (key, self.splits[key]))
+        group = group_of(self.comm).subset(ranks, name, (key, self.splits[key]))
         part = ProcessGroup(
-            Communicator(self.comm._rank, group), self._unclaimed, self._modules, name
+            Communicator(rank_of(self.comm), group), self._unclaimed, self._modules, name
         )
         part.backend, part.takes_host_tensors = self.backend, self.takes_host_tensors
         part.seconds = chosen_seconds(given.get("timeout")) or self.seconds
@@ -96,13 +98,15 @@ class ProcessGroup(Backend, internals.WholeGroup, dist.ProcessGroup):  # type: i
     ) -> None:
         """Rank 0 of the group keeps the time, and names those that did not come."""
         comm, patience = self.twin("monitored"), self.seconds or default_pg_timeout.total_seconds()
-        seconds, group = (seconds_of(timeout) or patience), comm._group
+        seconds, group = (seconds_of(timeout) or patience), group_of(comm)
         request = None if group.is_broken else comm.barrier(async_op=True)
-        stall = request and request._block_for(2 * patience + seconds if comm.rank else seconds)
+        stall = request and block_for(request, 2 * patience + seconds if comm.rank else seconds)
         if request and stall is None:
             request.wait()
         elif request:
-            present = dict(group.meetings.pop(request._call.number))
+            number = call_of(request).number
+            assert number is not None
+            present = dict(group.arrivals.pop(number))
             absent = [str(i) for i in range(group.size) if i not in present]
             group.is_broken = True  # as gloo closes its connections
             for call in present.values():

@@ -29,7 +29,8 @@ from meshsim.interop.torch.process_state import (
 from meshsim.interop.torch.processes import PROCESS, Process
 from meshsim.interop.torch.steps import Enough, Steps
 from meshsim.interop.torch.store import CONNECTIONS, Connections
-from meshsim.runtime.communicator import Communicator
+from meshsim.runtime.communicator import Communicator, running_communicator
+from meshsim.runtime.endpoint import rank_of
 from meshsim.runtime.launch import launch, mesh_of, require_plain_function
 from meshsim.sharding import Mesh
 
@@ -91,7 +92,7 @@ def spmd_with_torch(
     found.guesses = session.guesses if session else None
 
     def live(comm: Communicator) -> Result | None:
-        rank, process = comm._rank, Process(comm, modules, Steps(steps), bool(session))
+        rank, process = rank_of(comm), Process(comm, modules, Steps(steps), bool(session))
         rank.libraries += (*libraries, contextlib.__file__)
         rank.private = states[rank.number]
         rank.private.put_in()
@@ -149,7 +150,7 @@ def _to_the_end(
     try:
         result = program(process.comm)
     except Enough:
-        process.comm._rank.unwaited.clear()  # it had no chance to wait for them
+        rank_of(process.comm).unwaited.clear()  # it had no chance to wait for them
         return None
     process.finish()
     return result
@@ -184,4 +185,4 @@ def spawn(
 
 def communicator() -> Communicator:
     """The communicator of the rank that is running, with which a program can declare `compute`."""
-    return Communicator._running("communicator()")
+    return running_communicator("communicator()")

@@ -16,7 +16,7 @@ from typing import Any
 
 from meshsim.errors import MeshsimError, ShardingError
 from meshsim.interop.torch.process_state import ProcessState, Slot, attribute, contents
-from meshsim.support.sites import modules_being_imported
+from meshsim.support.call_sites import modules_being_imported
 
 # Megatron keeps its process groups and its random states in its modules.
 _ALWAYS_PRIVATE = ("megatron",)

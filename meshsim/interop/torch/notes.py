@@ -4,22 +4,23 @@ from collections import Counter
 
 from meshsim.errors import counted, name_ranks
 from meshsim.interop.torch.processes import Process
+from meshsim.runtime.endpoint import rank_of
 from meshsim.runtime.launch import Outcome
-from meshsim.support.sites import Site
+from meshsim.support.call_sites import CallSite
 
 
 class Notes:
     def __init__(self) -> None:
         self.outcome = Outcome([], ())
-        self.guesses: Counter[Site] | None = None
+        self.guesses: Counter[CallSite] | None = None
         self.steps = 0
-        self._looked: Site | None = None
+        self._looked: CallSite | None = None
         self._has_gpu = self._has_communicated = False
 
     def add(self, process: Process) -> None:
         self._looked = self._looked or process.looked_for_a_gpu
         self._has_gpu, self.steps = process.has_gpu, max(self.steps, process.steps.count)
-        self._has_communicated |= process.comm._rank.calls_made > 0
+        self._has_communicated |= rank_of(process.comm).calls_made > 0
 
     def doubts(self) -> list[str]:
         """What a run with shapes only had to make up."""

@@ -17,7 +17,8 @@ from meshsim.interop.torch.tensors import add_entries
 from meshsim.interop.torch.timeouts import seconds_of
 from meshsim.interop.torch.work import Work
 from meshsim.runtime.blanks import is_blank
-from meshsim.runtime.communicator import Communicator
+from meshsim.runtime.communicator import Communicator, communicator_of
+from meshsim.runtime.endpoint import group_of, rank_of, require_alive
 from meshsim.runtime.terms import Array
 
 __tracebackhide__ = True
@@ -79,10 +80,10 @@ class Backend:
 
     def twin(self, purpose: str) -> Communicator:
         """A communicator of the same ranks, whose calls never match this one's."""
-        self.comm._require_alive()
-        group = self.comm._group
+        require_alive(self.comm)
+        group = group_of(self.comm)
         twin = group.subset(range(group.size), group.name, purpose)
-        return Communicator._of(self.comm._rank, twin)
+        return communicator_of(rank_of(self.comm), twin)
 
     def _prepare(self, gpu: Gpu, work: Work, copies: bool) -> None:
         """`copies` says that the results are one other rank's values, as they are."""

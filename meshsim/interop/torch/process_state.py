@@ -17,6 +17,7 @@ import torch
 from meshsim.interop.torch.internals import distributed as internals
 from meshsim.sharding import Mesh
 from meshsim.topology.network import codes_of
+from meshsim.topology.parts import network_of
 
 
 @dataclass
@@ -118,7 +119,7 @@ def restored(states: Sequence[ProcessState]) -> Iterator[None]:
 
 def torchrun_variables(mesh: Mesh) -> list[dict[str, str]]:
     """By rank, the environment that torchrun would give it. Nothing listens at the address."""
-    nodes = codes_of(mesh.topology._network.host[mesh.ranks].tolist())[0].tolist()
+    nodes = codes_of(network_of(mesh.topology).host[mesh.ranks].tolist())[0].tolist()
     sizes, seen, variables = Counter(nodes), Counter[int](), []
     for rank, node in enumerate(nodes):
         given = {

@@ -29,7 +29,9 @@ from meshsim.interop.torch.tensors import no_cuda
 from meshsim.interop.torch.timeouts import chosen_seconds
 from meshsim.interop.torch.work import Work
 from meshsim.runtime.communicator import Communicator
-from meshsim.support.sites import Site, call_site
+from meshsim.runtime.endpoint import group_of, rank_of
+from meshsim.runtime.requests import abandon
+from meshsim.support.call_sites import CallSite, call_site
 
 __tracebackhide__ = True
 
@@ -50,14 +52,14 @@ class Process:
         self.unclaimed: dict[Work, None] = {}
         self.initialised_for_it = False
         self.backend: str | None = None  # what it asked for, if anything
-        self.looked_for_a_gpu: Site | None = None
+        self.looked_for_a_gpu: CallSite | None = None
         self._groups_made = Counter[tuple[str, tuple[int, ...]]]()
 
     def new_group(
         self, name: str, ranks: Sequence[int], description: str, backend: str, timeout: timedelta
     ) -> ProcessGroup | None:
         """Every rank hears of every group, and gets None if it is no member."""
-        group = self.comm._group
+        group = group_of(self.comm)
         if ranks:  # a name comes round again after destroy_process_group
             self._groups_made[key := (name, tuple(ranks))] += 1
             title = description.removeprefix("mesh_")
@@ -67,7 +69,7 @@ class Process:
             if self.comm.rank not in ranks:
                 return None
         made = ProcessGroup(
-            Communicator(self.comm._rank, group), self.unclaimed, self.modules, name
+            Communicator(rank_of(self.comm), group), self.unclaimed, self.modules, name
         )
         self.name_backend(made, backend if ranks else self.backend)
         made.seconds = chosen_seconds(timeout)
@@ -87,7 +89,7 @@ class Process:
         """See torch's own dropped requests through."""
         for work in list(self.unclaimed):
             for request in work.requests:
-                request._abandon()
+                abandon(request)
             work.requests = []
             internals.release_results(work.outputs)
 
@@ -156,7 +158,7 @@ def _finding_no_gpu(answer: object) -> Callable[..., object]:
     def look(*args: Any, **kwargs: Any) -> object:
         is_torch = sys._getframe(2).f_code.co_filename.startswith(internals.TORCH)
         if (process := PROCESS.get(None)) and not (is_torch or process.looked_for_a_gpu):
-            process.looked_for_a_gpu = call_site(process.comm._rank.libraries)
+            process.looked_for_a_gpu = call_site(rank_of(process.comm).libraries)
         return answer
 
     return look

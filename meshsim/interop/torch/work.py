@@ -14,9 +14,9 @@ from meshsim.interop.torch.internals import distributed as internals
 from meshsim.interop.torch.tensors import array_of
 from meshsim.interop.torch.timeouts import CallTimeoutError, milliseconds, seconds_of
 from meshsim.runtime import diagnosis
-from meshsim.runtime.requests import Request
+from meshsim.runtime.requests import Request, block_for, call_of, finish_early, withdraw
 from meshsim.runtime.terms import Array
-from meshsim.support.sites import call_site
+from meshsim.support.call_sites import call_site
 
 __tracebackhide__ = True
 
@@ -83,7 +83,7 @@ class Work(dist.Work):
 
         On hardware, the backward pass would go on. So the clock waits only when that has ended.
         """
-        internals.after_backward(self._finish(Request._finish_early))
+        internals.after_backward(self._finish(finish_early))
         future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
         future.set_result(self.outputs)
         return future
@@ -96,17 +96,17 @@ class Work(dist.Work):
         """As in gloo, a collective outlives a `wait(timeout)`. All else that times out is over."""
         seconds = min(filter(None, (patience, self.seconds)), default=None)
         for request in self.requests if seconds and not self._failure else ():
-            if seconds and (stall := request._block_for(seconds)) is not None:
-                is_message = request._call.number is None
+            if seconds and (stall := block_for(request, seconds)) is not None:
+                is_message = call_of(request).number is None
                 if seconds == patience and not is_message:
                     raise CallTimeoutError(f"Operation timed out!\n{stall}")
-                verb = "send" if request._call.terms.operation == "send" else "recv"
+                verb = "send" if call_of(request).terms.operation == "send" else "recv"
                 self._failure = CallTimeoutError(
                     f"Timed out waiting {milliseconds(seconds)}ms for {verb} operation to "
                     f"complete\n{stall}"
                 )
                 for each in self.requests:
-                    each._withdraw()
+                    withdraw(each)
                 self.requests = []
                 break
         if self._failure:
@@ -120,7 +120,7 @@ class Work(dist.Work):
             self.on_results(*(request.wait() for request in self.requests))
         for array, flat in self._staged:
             array[...] = flat.reshape(array.shape)
-        self._sender = self.requests[0]._call.peer if self.requests else self._sender
+        self._sender = call_of(self.requests[0]).peer if self.requests else self._sender
         self.requests, self._staged, self._storages = [], [], []
         self.on_finish()
         self.on_finish = lambda: None  # it refers to this work, and would keep the tensors alive
@@ -129,7 +129,7 @@ class Work(dist.Work):
     def _require_storage(self) -> None:
         """An array must not be touched once its tensor's memory has moved."""
         if self.requests and any(each.data_ptr() != address for each, address in self._storages):
-            call = self.requests[0]._call
+            call = call_of(self.requests[0])
             site = call_site(call.rank.libraries)
             call.rank.fail(diagnosis.changed_in_flight(call, "by resizing its storage", site))
 

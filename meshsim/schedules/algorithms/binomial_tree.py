@@ -11,11 +11,11 @@ import numpy as np
 from meshsim.schedules.algorithms.phases import from_spreading
 from meshsim.schedules.collectives import PARTITIONED
 from meshsim.schedules.patterns import Pairs, Send, Step
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 
 
-def binomial_tree(request: Request) -> Schedule:
+def binomial_tree(request: ScheduleRequest) -> Schedule:
     n, root = request.ranks, request.root
     in_parts = request.collective in PARTITIONED
     spread = []

@@ -10,11 +10,11 @@ import numpy as np
 
 from meshsim.schedules.algorithms.phases import from_spreading
 from meshsim.schedules.patterns import Pairs, Send, Step, shift
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 
 
-def bruck(request: Request) -> Schedule:
+def bruck(request: ScheduleRequest) -> Schedule:
     n, ranks = request.ranks, np.arange(request.ranks)
     distances = [1 << level for level in range((n - 1).bit_length())]
 

@@ -11,11 +11,11 @@ import numpy as np
 from meshsim.schedules.algorithms.phases import from_spreading
 from meshsim.schedules.channels import ring_orders
 from meshsim.schedules.patterns import Pairs, Send, Step
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 
 
-def chain(request: Request) -> Schedule:
+def chain(request: ScheduleRequest) -> Schedule:
     n, k = request.ranks, request.chunks or 1
     chains = np.array([np.roll(o, -np.argmax(o == request.root)) for o in ring_orders(request)])
     links = Pairs(chains[:, :-1], chains[:, 1:], delay=np.arange(n - 1))

@@ -8,11 +8,11 @@ import numpy as np
 from meshsim.schedules.algorithms.phases import from_spreading
 from meshsim.schedules.collectives import PARTITIONED
 from meshsim.schedules.patterns import AllPairs, Pairs, Send, Step, shift
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 
 
-def direct(request: Request) -> Schedule:
+def direct(request: ScheduleRequest) -> Schedule:
     collective, ranks = request.collective, np.arange(request.ranks)
     from_root = Pairs(request.root, np.delete(ranks, request.root))
     match collective:

@@ -15,7 +15,7 @@ import numpy as np
 from meshsim.schedules.algorithms.phases import from_spreading
 from meshsim.schedules.channels import zigzag
 from meshsim.schedules.patterns import Pairs, Send, Step
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 from meshsim.topology.network import Ints
 
@@ -37,7 +37,7 @@ def two_trees(n: int) -> tuple[Ints, Ints]:
     return np.array([parent - 1, np.roll(moved, 1)]), np.array([depth, np.roll(depth, 1)])
 
 
-def double_binary_tree(request: Request) -> Schedule:
+def double_binary_tree(request: ScheduleRequest) -> Schedule:
     k = request.chunks or 1
     sends = (_over_hosts if request.collective == "all_reduce" else _below_the_root)(request, k)
     steps = from_spreading(request.collective, [Step(*itertools.chain(*sends), repeat=k)])
@@ -48,7 +48,7 @@ def _stream(pairs: Pairs, first_chunk: int) -> Send:
     return Send(pairs, lambda t: first_chunk + t.turn)
 
 
-def _below_the_root(request: Request, k: int) -> list[list[Send]]:
+def _below_the_root(request: ScheduleRequest, k: int) -> list[list[Send]]:
     """The sends of each tree. The root feeds the tops of two trees of the other ranks."""
     others = (request.root + np.arange(1, request.ranks)) % request.ranks
     if not len(others):
@@ -59,7 +59,7 @@ def _below_the_root(request: Request, k: int) -> list[list[Send]]:
     ]
 
 
-def _over_hosts(request: Request, k: int) -> list[list[Send]]:
+def _over_hosts(request: ScheduleRequest, k: int) -> list[list[Send]]:
     """The sends of each tree. Without several hosts, each rank is one."""
     labels = request.hosts
     labels = labels if labels is not None and np.ptp(labels) else np.arange(request.ranks)

@@ -10,13 +10,16 @@ import numpy as np
 
 from meshsim.schedules.algorithms.phases import from_spreading
 from meshsim.schedules.patterns import AllPairs, Send, Step, Transfers, shift
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 from meshsim.topology.network import Ints
 
 
 def by_dimension(
-    request: Request, grid: Ints, directions: tuple[int, ...] = (1,), meshes: Container[int] = ()
+    request: ScheduleRequest,
+    grid: Ints,
+    directions: tuple[int, ...] = (1,),
+    meshes: Container[int] = (),
 ) -> Schedule:
     """`directions` has a 1 or a -1 for each ring along a dimension.
 

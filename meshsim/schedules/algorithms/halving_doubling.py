@@ -15,11 +15,11 @@ from meshsim.schedules.algorithms.recursive_doubling import (
     pair_off,
     with_stand_ins,
 )
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 
 
-def halving_doubling(request: Request) -> Schedule:
+def halving_doubling(request: ScheduleRequest) -> Schedule:
     if request.collective != "all_reduce":
         steps = from_spreading(request.collective, doubling_all_gather(request.ranks))
         return request._schedule(steps, chunks=request.ranks)

@@ -12,14 +12,15 @@ import numpy as np
 
 from meshsim.errors import ScheduleError
 from meshsim.schedules.algorithms.grid import by_dimension
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 from meshsim.topology.network import Ints, Network
+from meshsim.topology.parts import hierarchy_of, network_of
 
 
-def hierarchical(request: Request) -> Schedule:
+def hierarchical(request: ScheduleRequest) -> Schedule:
     grid = _nested(request)
-    network = request._required_topology()._network
+    network = network_of(request._required_topology())
     # Where the first rank has links straight to its peers, use them all.
     linked = [_linked_peers(network, request.members[line]) for line in _first_lines(grid)]
     meshes = [d for d, extent in enumerate(grid.shape) if 1 < linked[d] == extent - 1]
@@ -27,7 +28,7 @@ def hierarchical(request: Request) -> Schedule:
     return by_dimension(request, grid, (1, -1) if both_ways else (1,), meshes)
 
 
-def _nested(request: Request) -> Ints:
+def _nested(request: ScheduleRequest) -> Ints:
     """The ranks, with a dimension for each level that they fill evenly, the innermost last."""
     topology = request._required_topology()
     if request.hosts is not None and np.ptp(counts := request._grouped_by(request.hosts).sizes):
@@ -36,7 +37,7 @@ def _nested(request: Request) -> Ints:
             f"but one has {counts.min()} and another {counts.max()}"
         )
     keys, sizes = [request.members], [1]
-    for level in topology._levels[1:]:  # from NVLink domains up
+    for level in hierarchy_of(topology)[1:]:  # from NVLink domains up
         counts = np.unique(part := level[request.members], return_counts=True)[1]
         if sizes[-1] < counts.min() == counts.max() < request.ranks:
             keys.append(part)

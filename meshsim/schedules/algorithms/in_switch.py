@@ -9,12 +9,12 @@ import numpy as np
 
 from meshsim.schedules.algorithms.phases import from_spreading
 from meshsim.schedules.patterns import Pairs, Send, Step
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 from meshsim.schedules.switches import nearest_reducer
 
 
-def in_switch(request: Request) -> Schedule:
+def in_switch(request: ScheduleRequest) -> Schedule:
     if request.topology is not None:
         nearest_reducer(request.topology, request.members[None])
     n, k, ranks = request.ranks, request.chunks or 1, np.arange(request.ranks)

@@ -12,13 +12,13 @@ import numpy as np
 from meshsim.errors import ScheduleError
 from meshsim.schedules.algorithms.double_binary_tree import two_trees
 from meshsim.schedules.patterns import Pairs, Send, Step
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 from meshsim.schedules.switches import neighbouring_reducer
 from meshsim.topology.network import Ints
 
 
-def in_switch_tree(request: Request) -> Schedule:
+def in_switch_tree(request: ScheduleRequest) -> Schedule:
     reducers = neighbouring_reducer(request._required_topology())[request.members]
     if reducers.min() < 0:
         raise ScheduleError("not every rank is linked to a switch that can reduce")

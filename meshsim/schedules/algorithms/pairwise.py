@@ -9,11 +9,11 @@ import numpy as np
 
 from meshsim.schedules.algorithms.phases import from_spreading
 from meshsim.schedules.patterns import AllPairs, Pairs, Send, Step
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 
 
-def pairwise(request: Request) -> Schedule:
+def pairwise(request: ScheduleRequest) -> Schedule:
     n, ranks = request.ranks, np.arange(request.ranks)
     in_turn = AllPairs(ranks, shift_by_shift=True)
     if request.collective != "all_to_all":

@@ -9,7 +9,7 @@ Time of an all-reduce: log2 n (latency + size / bandwidth).
 import numpy as np
 
 from meshsim.schedules.patterns import Pairs, Send, Step, xor
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 from meshsim.topology.network import Ints
 
@@ -48,7 +48,7 @@ def with_stand_ins(idle: Ints, chunks: int, all_reduce: list[Step]) -> list[Step
     return [Step(hand_over), *all_reduce, Step(hand_back)]
 
 
-def recursive_doubling(request: Request) -> Schedule:
+def recursive_doubling(request: ScheduleRequest) -> Schedule:
     if request.collective == "all_gather":
         return request._schedule(doubling_all_gather(request.ranks), chunks=request.ranks)
     active, idle = pair_off(request.ranks)

@@ -11,16 +11,16 @@ import numpy as np
 
 from meshsim.schedules.channels import ring_orders
 from meshsim.schedules.patterns import Send, Step, Transfers, shift
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 from meshsim.topology.network import Ints
 
 
-def ring(request: Request) -> Schedule:
+def ring(request: ScheduleRequest) -> Schedule:
     return around_rings(request, ring_orders(request))
 
 
-def around_rings(request: Request, orders: Ints) -> Schedule:
+def around_rings(request: ScheduleRequest, orders: Ints) -> Schedule:
     """Each row of `orders` is a ring, or channel, that carries one chunk of every part."""
     channels, n = orders.shape
 

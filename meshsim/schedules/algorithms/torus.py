@@ -12,13 +12,14 @@ import numpy as np
 
 from meshsim.errors import ScheduleError
 from meshsim.schedules.algorithms.grid import by_dimension
-from meshsim.schedules.request import Request
+from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
+from meshsim.topology.parts import network_of
 
 
-def torus(request: Request) -> Schedule:
+def torus(request: ScheduleRequest) -> Schedule:
     topology = request._required_topology()
-    if not (extents := [extent for extent, _ in topology._network.torus]):
+    if not (extents := [extent for extent, _ in network_of(topology).torus]):
         raise ScheduleError(f"{topology.name} is not a torus")
     shape = [len(np.unique(line)) for line in np.unravel_index(request.members, extents)]
     if math.prod(shape) != request.ranks:

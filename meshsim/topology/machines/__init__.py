@@ -8,7 +8,7 @@ from pathlib import Path
 from meshsim.errors import FormatError, TopologyError, unknown
 from meshsim.topology.calibration import checked_fabric
 from meshsim.topology.chips import fit_of
-from meshsim.topology.device import DeviceType
+from meshsim.topology.device import DeviceType, with_fit
 from meshsim.topology.machines.description import Machine, read_machine
 from meshsim.topology.machines.pods import TorusDesign
 from meshsim.topology.machines.shipped import calibration_of, chip_of
@@ -27,7 +27,7 @@ def machine_names() -> list[str]:
 @functools.cache
 def _built_in(name: str) -> Machine:
     design = read_machine(_FOLDER / f"{name}.yaml")
-    return design.with_device(design.device_type._with_fit(fit_of(name)))
+    return design.with_device(with_fit(design.device_type, fit_of(name)))
 
 
 def _from_file(path: str | os.PathLike[str]) -> Machine:
@@ -38,7 +38,7 @@ def _from_file(path: str | os.PathLike[str]) -> Machine:
         raise FormatError(
             f"{path}: like names an {unknown('machine', design.like, machine_names())}"
         )
-    return design.with_device(design.device_type._with_fit(fit_of(design.like).borrowed()))
+    return design.with_device(with_fit(design.device_type, fit_of(design.like).borrowed()))
 
 
 def machine(name: str | os.PathLike[str]) -> Machine:

@@ -11,7 +11,7 @@ from torch import Tensor
 from meshsim.compute import Attention, Matmul, MemoryBound
 from meshsim.compute.kernels import Kernel
 from meshsim.interop.torch.internals.dispatch import Operator, schema_of, tree_leaves
-from meshsim.runtime.ranks import Work
+from meshsim.runtime.ranks import LocalAction
 from meshsim.workloads.actions import Compute
 from meshsim.workloads.steps import NO_MODEL
 
@@ -171,12 +171,14 @@ _ARITHMETIC: dict[str, Callable[[Named, Any], list[Kernel]]] = {
 }
 
 
-def work(kernels: Sequence[Kernel], name: str) -> Work:
+def work(kernels: Sequence[Kernel], name: str) -> LocalAction:
     """On a device that lists no rates it is free, so a script can run with no hardware named."""
-    return Work(Compute(tuple(kernels), sum(k.flops for k in kernels), optional=True), 1.0, name)
+    return LocalAction(
+        Compute(tuple(kernels), sum(k.flops for k in kernels), optional=True), 1.0, name
+    )
 
 
-def work_of(op: Operator, named: Named, result: Any) -> Work | None:
+def work_of(op: Operator, named: Named, result: Any) -> LocalAction | None:
     """None if no kernel runs."""
     schema, stem = schema_of(op), _stem(op)
     name = schema.name if schema.namespace == "aten" else f"{schema.namespace}::{schema.name}"

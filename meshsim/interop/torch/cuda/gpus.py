@@ -17,7 +17,7 @@ from meshsim.models.software import Software
 from meshsim.runtime.accelerators import Accelerator
 from meshsim.runtime.allocators import CachingAllocator, Piece, rounded
 from meshsim.runtime.blanks import blank
-from meshsim.support.sites import PACKAGE, Site, call_site
+from meshsim.support.call_sites import PACKAGE, CallSite, call_site
 from meshsim.topology import DeviceType
 
 HOST = -1  # the place of what is on no GPU. A GPU's place is its index.
@@ -44,7 +44,7 @@ class Gpu:
         count: int,
         seed: int,
         libraries: tuple[str, ...],
-        guesses: Counter[Site] | None,
+        guesses: Counter[CallSite] | None,
     ) -> None:
         self.kind, self.count, self.libraries, self.guesses = kind, count, libraries, guesses
         self.shapes_only = guesses is not None

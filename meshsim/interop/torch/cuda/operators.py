@@ -17,7 +17,7 @@ from meshsim.interop.torch.cuda.placement import COPIES, Operand, common_place
 from meshsim.interop.torch.cuda.unavailable import NeedsGpu, needs_gpu
 from meshsim.interop.torch.internals import dispatch
 from meshsim.interop.torch.internals.dispatch import Operator, Schema, schema_of
-from meshsim.runtime.ranks import Work
+from meshsim.runtime.ranks import LocalAction
 from meshsim.workloads.steps import HOST_STREAM, NO_MODEL
 
 __tracebackhide__ = True
@@ -59,7 +59,7 @@ class Plan:
     """What is known of one operator on one set of shapes. All the ranks of a run share it."""
 
     outlined: list[Any] = field(default_factory=list)  # its result, once that has been predicted
-    work: list[Work | None] = field(default_factory=list)
+    work: list[LocalAction | None] = field(default_factory=list)
 
 
 def _signature(value: Any) -> object:
@@ -242,7 +242,7 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
         result: Any,
         made: list[Tensor],
         place: int,
-        work: Work | None,
+        work: LocalAction | None,
     ) -> None:
         accelerator, schema = self.gpu.accelerator, schema_of(op)
         crosses = schema.name in COPIES and any(

@@ -26,7 +26,7 @@ from meshsim.interop.torch.internals import cuda, dispatch
 from meshsim.interop.torch.patching import replaced
 from meshsim.runtime.accelerators import Accelerator
 from meshsim.runtime.ranks import Rank
-from meshsim.support.sites import Site
+from meshsim.support.call_sites import CallSite
 
 __tracebackhide__ = True
 
@@ -39,7 +39,7 @@ class Session:
     """`guesses` counts, by line, the reads that got a placeholder."""
 
     def __init__(self, shapes_only: bool) -> None:
-        self.guesses = Counter[Site]() if shapes_only else None
+        self.guesses = Counter[CallSite]() if shapes_only else None
         self._plans: dict[Hashable, Plan] = {}
 
     @contextlib.contextmanager

@@ -10,7 +10,7 @@ from meshsim.runtime.ranks import current_rank
 from meshsim.workloads.actions import COMPUTE_STREAM
 from meshsim.workloads.recording import record
 from meshsim.workloads.steps import HOST_STREAM
-from meshsim.workloads.traces import trace
+from meshsim.workloads.traces import outcome_of, trace
 
 
 class Stream:
@@ -96,7 +96,7 @@ class Event:
         between = Log([rank.number], current_gpu().accelerator.log[first : last + 1], first)
         with trace(sustained=True) as played:
             record(rank.world.mesh, *steps_of(rank.world.mesh, [between]))
-        reached = float(played._outcome.run.end[-1])
+        reached = float(outcome_of(played).run.end[-1])
         return 1e3 * (reached if self._place <= end_event._place else -reached)
 
     def _hold_up(self, stream: str) -> None:

@@ -21,7 +21,7 @@ from meshsim.interop.torch.cuda.costs import tensors_in
 from meshsim.interop.torch.cuda.gpus import GPU
 from meshsim.interop.torch.internals.distributed import TORCH
 from meshsim.interop.torch.patching import replaced
-from meshsim.support.sites import PACKAGE, call_site
+from meshsim.support.call_sites import PACKAGE, call_site
 
 __tracebackhide__ = True
 

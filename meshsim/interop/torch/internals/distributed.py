@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshsim.interop.torch.patching import replaced
-from meshsim.support.sites import PACKAGE
+from meshsim.support.call_sites import PACKAGE
 
 _MODULE_STATE: dict[str, Callable[[], Any]] = {
     "_world": lambda: c10d._World(),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     path: str
     line: int
 
@@ -37,7 +37,7 @@ def modules_being_imported(innermost: FrameType | None = None) -> Iterator[str]:
         frame = frame.f_back
 
 
-def call_site(libraries: tuple[str, ...], skip: int = 0) -> Site:
+def call_site(libraries: tuple[str, ...], skip: int = 0) -> CallSite:
     """The innermost line of this thread's stack whose path starts with none of `libraries`.
 
     It passes over the caller, and `skip` more frames, which is quicker than looking at them.
@@ -46,4 +46,4 @@ def call_site(libraries: tuple[str, ...], skip: int = 0) -> Site:
     while frame.f_code.co_filename.startswith(libraries) and frame.f_back:
         frame = frame.f_back
     place = frame.f_code.co_filename, frame.f_lineno
-    return tuple.__new__(Site, place)  # in half the time of Site(*place)
+    return tuple.__new__(CallSite, place)  # in half the time of Site(*place)

@@ -1,4 +1,4 @@
-"""A site: named hosts of one design, under the switches that its scheduler lists."""
+"""Named hosts of one design, under the switches that their scheduler lists."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ def _racks(switches: Mapping[str, Switch], per_rack: int) -> dict[str, int]:
     return racks
 
 
-def wire_site(
+def wire_switched_hosts(
     switches: Mapping[str, Switch],
     heights: Mapping[str, int],
     node: NodeDesign,

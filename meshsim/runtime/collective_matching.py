@@ -17,15 +17,15 @@ def arrive(call: Call) -> None:
     group = call.group
     call.number = number = group.collectives_called[call.position]
     group.collectives_called[call.position] += 1
-    if (meeting := group.meetings.get(number)) is None:
-        meeting = group.meetings[number] = {}
+    if (meeting := group.arrivals.get(number)) is None:
+        meeting = group.arrivals[number] = {}
     meeting[call.position] = call
     if len(meeting) < group.size:
         return
     calls = [meeting[position] for position in range(group.size)]
     if error := diagnosis.disagreement(calls):
         raise error
-    del group.meetings[number]
+    del group.arrivals[number]
     results, sizes = COMBINERS[call.terms.operation](calls)
     if call.terms.operation != "all_reduce":  # there, each rank has checked its own `out`
         for each, result in zip(calls, results, strict=True):
@@ -39,9 +39,9 @@ def arrive(call: Call) -> None:
 def leave(call: Call) -> None:
     """The rest of its meeting then waits for it in vain."""
     assert call.number is not None
-    meeting = call.group.meetings.get(call.number, {})
+    meeting = call.group.arrivals.get(call.number, {})
     if meeting.pop(call.position, None) and not meeting:
-        del call.group.meetings[call.number]
+        del call.group.arrivals[call.number]
 
 
 def _require_room(call: Call, result: Array | list[Array], calls: list[Call]) -> None:

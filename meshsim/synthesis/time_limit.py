@@ -11,7 +11,7 @@ class _OutOfTimeError(Exception):
     pass
 
 
-class Clock(ProgressBar):
+class TimeLimit(ProgressBar):
     """`done` is the share of the work that is behind it."""
 
     def __init__(self, limit: float, progress: bool) -> None:

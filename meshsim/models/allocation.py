@@ -10,10 +10,12 @@ from meshsim.errors import ShardingError, TopologyError
 from meshsim.models.parallelism import Parallelism
 from meshsim.sharding import Mesh
 from meshsim.topology import DeviceType, Topology
+from meshsim.topology.device import fit_origin
 from meshsim.topology.network import Ints
+from meshsim.topology.parts import network_of
 
 
-class Site:
+class Allocation:
     """The devices that a job may use: all of a topology's, or the chosen `ranks` in their order."""
 
     def __init__(self, topology: Topology, ranks: ArrayLike | None = None) -> None:
@@ -23,7 +25,7 @@ class Site:
             )
         self.topology, self.chosen = topology, None if ranks is None else _checked(ranks, topology)
         self.devices = np.arange(topology.size) if self.chosen is None else np.array(self.chosen)
-        network = topology._network
+        network = network_of(topology)
         self.domain, types = network.domain, network.device_type[self.devices]
         first, other = self.devices[[0, int(np.argmax(types != types[0]))]].tolist()
         if other != first:
@@ -41,7 +43,7 @@ class Site:
                 "memory_bandwidth and flops={'bfloat16': ...}."
             )
 
-    def without(self, devices: Ints) -> "Site":
+    def without(self, devices: Ints) -> "Allocation":
         """What is left for another job, which picks its own devices."""
         rest = copy.copy(self)
         rest.devices = np.setdiff1d(self.devices, devices)
@@ -50,7 +52,7 @@ class Site:
     @property
     def basis(self) -> str:
         """Where the times of kernels and collectives come from."""
-        fitted = f"kernels fitted on the {self.device._measured_on}"
+        fitted = f"kernels fitted on the {fit_origin(self.device)}"
         links = "calibrated collectives" if self.topology.calibration else "ideal links"
         return f"{fitted if self.device.constants else 'an ideal roofline'}, and {links}"
 

@@ -12,7 +12,7 @@ from meshsim.topology.network import Flags, Ints
 _BATCH = 2**20
 
 
-class Table(NamedTuple):
+class TransferTable(NamedTuple):
     """Columns, ordered by step and then as written."""
 
     step: Ints
@@ -22,16 +22,16 @@ class Table(NamedTuple):
     into: Ints
     reduce: Flags
 
-    def take(self, rows: Ints | slice) -> "Table":
-        return Table._make(column[rows] for column in self)
+    def take(self, rows: Ints | slice) -> "TransferTable":
+        return TransferTable._make(column[rows] for column in self)
 
 
-def table_of_rows(rows: Sequence[Sequence[int]]) -> Table:
-    *columns, reduce = np.array(rows, np.int64).reshape(-1, len(Table._fields)).T
-    return Table._make([*columns, reduce.astype(bool)])
+def table_of_rows(rows: Sequence[Sequence[int]]) -> TransferTable:
+    *columns, reduce = np.array(rows, np.int64).reshape(-1, len(TransferTable._fields)).T
+    return TransferTable._make([*columns, reduce.astype(bool)])
 
 
-def by_step(table: Table) -> Iterator[Table]:
+def by_step(table: TransferTable) -> Iterator[TransferTable]:
     bounds = np.flatnonzero(np.diff(table.step, prepend=-1, append=-1)).tolist()
     for start, end in itertools.pairwise(bounds):
         yield table.take(slice(start, end))
@@ -42,7 +42,7 @@ def chunks_in(send: Send) -> int:
     return send.count * len(send.pattern) if isinstance(send.count, int) else int(send.count.sum())
 
 
-def spell(steps: Sequence[Step]) -> Iterator[Table]:
+def tabulate(steps: Sequence[Step]) -> Iterator[TransferTable]:
     """Tables of whole steps, in order, each of a size that memory can hold."""
     start = 0
     for step in steps:
@@ -55,12 +55,12 @@ def spell(steps: Sequence[Step]) -> Iterator[Table]:
         start += len(step)
 
 
-def join(tables: Sequence[Table]) -> Table:
-    empty = Table._make(np.empty(0, dtype) for dtype in (*[np.int64] * 5, bool))
-    return Table._make(map(np.concatenate, zip(empty, *tables, strict=True)))
+def join(tables: Sequence[TransferTable]) -> TransferTable:
+    empty = TransferTable._make(np.empty(0, dtype) for dtype in (*[np.int64] * 5, bool))
+    return TransferTable._make(map(np.concatenate, zip(empty, *tables, strict=True)))
 
 
-def spell_send(send: Send, start: int, turns: Ints, to: int | None = None) -> Table:
+def spell_send(send: Send, start: int, turns: Ints, to: int | None = None) -> TransferTable:
     """A column of turns of one send or, with `to`, only what that rank receives in them."""
     pairs = send.pattern.listed()
     counts = np.broadcast_to(send.count, len(pairs)) * (to is None or pairs.dst == to)
@@ -70,6 +70,6 @@ def spell_send(send: Send, start: int, turns: Ints, to: int | None = None) -> Ta
     chunk = send.chunk(t)
     into = chunk if send.into is None else send.into(t)
     step = start + pairs.delay[pair] + turns
-    return Table._make(
+    return TransferTable._make(
         map(np.ravel, np.broadcast_arrays(step, t.src, t.dst, chunk, into, send.reduce))
     )

@@ -14,14 +14,16 @@ from meshsim.cost.step_loads import Routed, StepLoad, routed
 from meshsim.schedules import Schedule
 from meshsim.schedules.collectives import POINT_TO_POINT
 from meshsim.schedules.patterns import AllPairs
+from meshsim.schedules.schedule import fan_in_of, is_cut_to_suit, priced_steps
 from meshsim.topology.network import Floats, Ints
+from meshsim.topology.parts import network_of
 
 # The numbers of chunks that are tried for a pipeline that leaves it open.
 PIPELINE_CHUNKS = 2 ** np.arange(11)
 
 
 @dataclass(frozen=True, eq=False)
-class Profile:
+class ScheduleSummary:
     """The first index of an array is the *cut*: which number of pipeline chunks is used."""
 
     collective: str
@@ -46,15 +48,15 @@ class Profile:
 
 def routed_steps(schedule: Schedule, placement: Placement) -> tuple[list[Routed], list[Waits]]:
     endpoints = placement.endpoints(schedule)
-    steps = [routed(step, endpoints, placement) for step in schedule._pattern]
+    steps = [routed(step, endpoints, placement) for step in priced_steps(schedule)]
     phases = 2 if schedule.collective in ("all_reduce", "barrier") else 1
     return steps, waits_of(steps, endpoints.shape[1], phases)
 
 
-def profile(schedule: Schedule, placement: Placement) -> Profile:
+def summarise(schedule: Schedule, placement: Placement) -> ScheduleSummary:
     steps, waits = routed_steps(schedule, placement)
-    chunks = PIPELINE_CHUNKS if schedule._cut_to_suit and steps else None
-    kinds = len(kind_names := placement.topology._network.kind_names or ("link",))
+    chunks = PIPELINE_CHUNKS if is_cut_to_suit(schedule) and steps else None
+    kinds = len(kind_names := network_of(placement.topology).kind_names or ("link",))
     cuts = 1 if chunks is None else len(chunks)
     rows: list[list[Floats]] = [[np.zeros((1, kinds))] for _ in range(cuts)]
     heaviest, busiest = np.zeros(kinds), np.zeros(kinds, np.int64)
@@ -76,7 +78,7 @@ def profile(schedule: Schedule, placement: Placement) -> Profile:
     later = np.maximum(count - hops, 0)
     is_sent = schedule.collective in POINT_TO_POINT
     messages = sum((_messages(each, placement.ranks) for each in steps if is_sent), np.zeros(2))
-    return Profile(
+    return ScheduleSummary(
         collective=schedule.collective,
         ranks=placement.ranks,
         kinds=kind_names,
@@ -89,7 +91,7 @@ def profile(schedule: Schedule, placement: Placement) -> Profile:
         stored_hops=round(remote_hops - circling, 9),
         later_steps=later,
         quickest_hop=quickest_hop(waits),
-        fan_in=schedule._fan_in,
+        fan_in=fan_in_of(schedule),
         switch_ports=_switch_ports(steps, placement.ranks) if schedule.switches else 0,
         messages=float(messages[0]),
         remote_messages=float(messages[1]),
