@@ -123,7 +123,8 @@ def pmin(x: Any, axis_name: Axis, *, axis_index_groups: Groups = None) -> Any:
 
 def ppermute(x: Any, axis_name: Axis, perm: Iterable[Iterable[int]]) -> Any:
     """Send by (source, destination) pairs of `axis_index`. One that gets nothing gets zeros."""
-    comm, pairs = _communicator("ppermute", axis_name), list(perm)
+    comm = _communicator("ppermute", axis_name)
+    pairs = list(perm)
     return _each(lambda leaf: comm.permute(leaf, pairs), x)
 
 
@@ -265,11 +266,10 @@ def ragged_all_to_all(
     `send_sizes[i]` rows from `input_offsets[i]`, and its receiver puts it at `output_offsets[i]`.
     `recv_sizes` are the lengths of the runs that arrive. The offsets take a second all-to-all.
     """
-    comm, call = (
-        _communicator("ragged_all_to_all", axis_name, axis_index_groups),
-        "ragged_all_to_all",
-    )
-    rows, result = array_of(operand, call), array_of(output, call).copy()
+    comm = _communicator("ragged_all_to_all", axis_name, axis_index_groups)
+    call = "ragged_all_to_all"
+    rows = array_of(operand, call)
+    result = array_of(output, call).copy()
     lists = [
         array_of(each, call) for each in (input_offsets, send_sizes, output_offsets, recv_sizes)
     ]

@@ -104,7 +104,8 @@ def _launch(marker: pytest.Mark) -> tuple[Any, dict[str, Any], bool]:
     # An axis may have one of these names too, but its size is a number.
     of_torch = [n for n in _TORCH_OPTIONS if n in axes and type(axes[n]) is not int]
     options |= {name: axes.pop(name) for name in of_torch}
-    with_torch, topology = axes.pop("torch", False) or bool(of_torch), axes.pop("topology", None)
+    with_torch = axes.pop("torch", False) or bool(of_torch)
+    topology = axes.pop("topology", None)
     if len(marker.args) + bool(axes) != 1:
         pytest.fail("write @pytest.mark.spmd(4), spmd(dp=2, tp=3) or spmd(mesh).", False)
     if axes or topology is not None:
@@ -118,7 +119,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         return None
     from meshsim.runtime.launch import require_plain_function
 
-    test, given, settings = pyfuncitem.obj, pyfuncitem.funcargs, pyfuncitem.config.option
+    test = pyfuncitem.obj
+    given = pyfuncitem.funcargs
+    settings = pyfuncitem.config.option
     require_plain_function(test)
     mesh, options, with_torch = _launch(marker)
     options.setdefault("timeout", settings.spmd_timeout)

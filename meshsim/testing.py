@@ -32,7 +32,8 @@ def assert_values(
 
     Values must be equal unless a tolerance is given. NaN equals NaN.
     """
-    got, wanted = np.asarray(actual), np.asarray(expected)
+    got = np.asarray(actual)
+    wanted = np.asarray(expected)
     if got.shape != wanted.shape:
         raise AssertionError(f"the shape is {got.shape}, and {wanted.shape} was expected.")
     same = np.asarray((got == wanted) | ((got != got) & (wanted != wanted)))

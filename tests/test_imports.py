@@ -71,6 +71,6 @@ def test_no_package_uses_a_private_attribute_of_another():
             packages[module.partition(".")[2].partition(".")[0]].append(path)
     found = [private_attributes(paths) for paths in packages.values()]
     ours = set().union(*(defined for defined, _ in found))
-    ours -= {"_replace", "_asdict"}  # every NamedTuple has these too
+    ours -= {"_replace", "_asdict", "_make"}  # every NamedTuple has these too
     assert len(ours) > 500
     assert [(used[name], name) for own, used in found for name in used.keys() & ours - own] == []

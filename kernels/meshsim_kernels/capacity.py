@@ -18,7 +18,10 @@ def _carried(
     A path whose narrowest link is w counts once for each level of width up to w. So it is enough
     to count the paths at each level, and none need be listed.
     """
-    head, tail, before, after = graph.far_end[0], graph.far_end[1], paths[0], paths[1]
+    head = graph.far_end[0]
+    tail = graph.far_end[1]
+    before = paths[0]
+    after = paths[1]
     total = counted = 0.0
     for j in range(len(links)):
         out[j] = 0.0
@@ -51,12 +54,14 @@ def weigh_paths(
     A link that is below its nominal bandwidth sheds bytes to the other paths. The rest of its own
     path is still charged as before, or else slowing one link could speed other traffic up.
     """
-    paths, scratch = np.zeros((2, len(graph.forwards))), np.empty((4, len(bandwidth)))
+    paths = np.zeros((2, len(graph.forwards)))
+    scratch = np.empty((4, len(bandwidth)))
     now, as_built, through, charged = scratch[0], scratch[1], scratch[2], scratch[3]
     for i in range(len(pairs)):
         links = routes.links[routes.starts[i] : routes.starts[i + 1]]
         shares = routes.shares[routes.starts[i] : routes.starts[i + 1]]
-        narrowest, widest = np.inf, 0.0
+        narrowest = np.inf
+        widest = 0.0
         for j, link in enumerate(links):
             now[j] = as_built[j] = np.inf
             if shares[j] < _WHOLE:

@@ -12,7 +12,8 @@ def lengthen(src: Ints, dst: Ints, cost: Floats, stages: Ints, arrival: Floats) 
     Stage s is the messages from `stages[s]` to `stages[s + 1]`. A message sets out when all that
     its sender was sent in earlier stages has come. `arrival`, by endpoint, is updated.
     """
-    latest, ends = arrival.max(), np.empty(len(src))
+    latest = arrival.max()
+    ends = np.empty(len(src))
     after = np.empty(len(stages) - 1)
     for stage in range(len(after)):
         for i in range(stages[stage], stages[stage + 1]):

@@ -67,7 +67,8 @@ def new_clocks(job: Indices, routes: int, kinds: int) -> Clocks:
 
 @helper
 def _enlist(c: Clocks, lists: Ints, which: int, task: int) -> None:
-    c.neighbour[task], lists[which] = lists[which], task
+    c.neighbour[task] = lists[which]
+    lists[which] = task
 
 
 @helper
@@ -90,7 +91,8 @@ def _count_transfer(costs: Costs, c: Clocks, heap: Heap, job: int, change: int, 
         c.transfers[kind] += change
         task = c.computing[kind] if c.transfers[kind] == (change > 0) else NONE
         while task != NONE:
-            left, speed = heap.due[heap.position[task]] - now, costs.speed[c.job[task]]
+            left = heap.due[heap.position[task]] - now
+            speed = costs.speed[c.job[task]]
             set_due(heap, task, now + (left / speed if change > 0 else left * speed))
             task = c.neighbour[task]
 
@@ -110,7 +112,9 @@ def _count_flow(costs: Costs, routes: Routes, c: Clocks, s: Sharing, route: int,
 @helper
 def _start(costs: Costs, c: Clocks, heap: Heap, task: int, cause: int, now: float) -> None:
     job = c.job[task]
-    c.start[task], c.cause[task], seconds = now, cause, costs.seconds[job]
+    c.start[task] = now
+    c.cause[task] = cause
+    seconds = costs.seconds[job]
     if costs.is_transfer[job]:
         _count_transfer(costs, c, heap, job, 1, now)
     elif costs.speed[job] < 1:
@@ -124,7 +128,8 @@ def _start(costs: Costs, c: Clocks, heap: Heap, task: int, cause: int, now: floa
 @helper
 def _next_phase(costs: Costs, routes: Routes, c: Clocks, s: Sharing, task: int) -> bool:
     """Move a transfer on. False if it has no phase left."""
-    plan, phase = costs.plan[c.job[task]], c.phase[task]
+    plan = costs.plan[c.job[task]]
+    phase = c.phase[task]
     if phase == NONE:
         phase = costs.phase_starts[plan]
     else:
@@ -149,13 +154,15 @@ def _retime(costs: Costs, routes: Routes, c: Clocks, s: Sharing, heap: Heap, now
         while task != NONE:
             if heap.position[task] < 0:  # it has just joined
                 left = costs.nbytes[c.job[task]] * costs.phase_size[c.phase[task]]
-                due, alone = now + left / rate, c.start[task] + costs.alone[c.job[task]]
+                due = now + left / rate
+                alone = c.start[task] + costs.alone[c.job[task]]
                 # Rounding must not tell an undisturbed transfer from its estimate.
                 set_due(heap, task, alone if abs(due - alone) < 1e-13 * due else due)
             elif rate != c.rate[route]:
                 left = (heap.due[heap.position[task]] - now) * c.rate[route]
                 set_due(heap, task, now + left / rate)
-            task, seen = c.neighbour[task], seen + 1
+            task = c.neighbour[task]
+            seen = seen + 1
         c.rate[route] = rate
     return seen
 
@@ -177,14 +184,16 @@ def advance(
         now = heap.due[0]
         while heap.size[0] and heap.due[0] <= now * (1 + SIMULTANEOUS):
             task = pop(heap)
-            job, budget = c.job[task], budget - 1
+            job = c.job[task]
+            budget = budget - 1
             if costs.is_transfer[job]:
                 if _next_phase(costs, routes, c, s, task):
                     continue
                 _count_transfer(costs, c, heap, job, -1, now)
             elif costs.speed[job] < 1:
                 _delist(c, c.computing, costs.kinds[costs.kind_starts[costs.team[job]]], task)
-            c.end[task], wait = now, waits.first[task]
+            c.end[task] = now
+            wait = waits.first[task]
             while wait != NONE:
                 later = waits.later[wait]
                 waits.awaited[later] -= 1

@@ -70,7 +70,9 @@ def run_unshared(
         for entry in range(routes.starts[route], routes.starts[route + 1]):
             alone = work.size[route] / (bandwidth[routes.links[entry]] / routes.shares[entry])
             seconds[route] = max(seconds[route], alone)
-    ready, free_at, first = np.zeros(endpoints), np.zeros(len(bandwidth)), 0
+    ready = np.zeros(endpoints)
+    free_at = np.zeros(len(bandwidth))
+    first = 0
     for transfer, route in enumerate(work.route):
         while work.step[first] < work.step[transfer]:
             for endpoint in (work.sender[work.route[first]], work.receiver[work.route[first]]):
@@ -88,7 +90,8 @@ def run_unshared(
 
 @helper
 def _start_what_is_ready(work: Work, p: Progress, heap: Heap, endpoint: int, now: float) -> None:
-    first, stop = p.unfinished[endpoint], p.agenda_starts[endpoint + 1]
+    first = p.unfinished[endpoint]
+    stop = p.agenda_starts[endpoint + 1]
     while first < stop and p.end[p.agenda[first]] >= 0:
         first += 1
     p.unfinished[endpoint] = first
@@ -97,7 +100,9 @@ def _start_what_is_ready(work: Work, p: Progress, heap: Heap, endpoint: int, now
         transfer = p.agenda[place]
         route = work.route[transfer]
         if work.sender[route] == endpoint:
-            p.start[transfer], p.transfer[route], p.rate[route] = now, transfer, 0.0
+            p.start[transfer] = now
+            p.transfer[route] = transfer
+            p.rate[route] = 0.0
             set_due(heap, route, now + work.latency[transfer])
         place += 1
     p.unseen[endpoint] = place
@@ -153,6 +158,7 @@ def retime_flows(
         route = s.listed_flows[i]
         if s.rate[route] != rate[route]:
             left = (finish[route] - now) * rate[route] if rate[route] else size[route]
-            rate[route], finish[route] = s.rate[route], now + left / s.rate[route]
+            rate[route] = s.rate[route]
+            finish[route] = now + left / s.rate[route]
             set_due(heap, route, finish[route])
     return flows

@@ -22,7 +22,9 @@ def new_heap(items: int) -> Heap:
 
 @helper
 def _put(heap: Heap, position: int, item: int, due: float) -> None:
-    heap.items[position], heap.due[position], heap.position[item] = item, due, position
+    heap.items[position] = item
+    heap.due[position] = due
+    heap.position[item] = position
 
 
 @helper
@@ -50,7 +52,8 @@ def set_due(heap: Heap, item: int, due: float) -> None:
 @helper
 def pop(heap: Heap) -> int:
     """Remove the earliest item."""
-    earliest, last = heap.items[0], heap.size[0] - 1
+    earliest = heap.items[0]
+    last = heap.size[0] - 1
     heap.size[0] = last
     if last:
         heap.position[heap.items[last]] = 0

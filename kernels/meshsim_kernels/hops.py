@@ -38,11 +38,13 @@ def _hopper(dtype: str, op: str) -> tuple[Callable[..., None], type]:
             for step in range(len(starts) - 1):
                 # A step reads the state from before it, so send everything before receiving.
                 for hop in range(starts[step], starts[step + 1]):
-                    mine, message = state[sources[hop], column:], in_flight[hop - starts[step]]
+                    mine = state[sources[hop], column:]
+                    message = in_flight[hop - starts[step]]
                     for i in range(width):
                         message[i] = mine[i]
                 for hop in range(starts[step], starts[step + 1]):
-                    mine, message = state[targets[hop], column:], in_flight[hop - starts[step]]
+                    mine = state[targets[hop], column:]
+                    message = in_flight[hop - starts[step]]
                     if reduces[hop]:
                         for i in range(width):
                             mine[i] = narrow(canonical(combine(widen(mine[i]), widen(message[i]))))

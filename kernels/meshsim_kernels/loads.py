@@ -37,7 +37,8 @@ def _add_to_tally(routes: Routes, amounts: Floats, first: int, stop: int, tally:
     count = tally.length[0]
     for route in range(first, stop):
         for j in range(routes.starts[route], routes.starts[route + 1]):
-            link, added = routes.links[j], amounts[route] * routes.shares[j]
+            link = routes.links[j]
+            added = amounts[route] * routes.shares[j]
             if tally.load[link] == 0 and added > 0:
                 tally.links[count] = link
                 count += 1
@@ -73,7 +74,8 @@ def stage_peaks(
     of routes, or end in a later one: `tally` carries it over.
     """
     for stage in range(len(stages) - 1):
-        first, stop = stages[stage], stages[stage + 1]
+        first = stages[stage]
+        stop = stages[stage + 1]
         _add_to_tally(routes, amounts, max(first, 0), min(stop, len(amounts)), tally)
         if 0 < stop <= len(amounts):
             _take_peaks(tally, bandwidth, kind, peaks[stage], busiest[stage])

@@ -41,13 +41,18 @@ def _sweep(target: int, source: int, run: int, count: int, loop: Ints, large: bo
 @lean_kernel
 def _copy_nests(source: Bytes, target: Bytes, nests: Ints, part: int, parts: int) -> None:
     for nest in nests:
-        run, inner = nest[0, 0], nest[-1]
+        run = nest[0, 0]
+        inner = nest[-1]
         runs = 1
         for loop in range(1, len(nest)):
             runs *= nest[loop, 0]
-        position, stop, skip = runs * part // parts, runs * (part + 1) // parts, 0
+        position = runs * part // parts
+        stop = runs * (part + 1) // parts
+        skip = 0
         if runs < 16 * parts:  # too few to share out evenly, so each thread takes a part of each
-            position, stop, skip = 0, runs, run * part // parts
+            position = 0
+            stop = runs
+            skip = run * part // parts
             run = run * (part + 1) // parts - skip
         while position < stop:
             read = np.int64(source.ctypes.data) + nest[0, 1] + skip

@@ -69,12 +69,14 @@ def _cheapest_into(routes: Routes, between: Ints, price: Floats, cost: Floats) -
 
 @subroutine
 def _best_parent(routes: Routes, hops: Ints, distance: Floats, price: Floats, haste: float) -> int:
-    parent, best = 0, np.inf
+    parent = 0
+    best = np.inf
     for u, hop in enumerate(hops):
         if min(distance[u], hop) >= 0:
             total = _price_of(routes, hop, price) + haste * (distance[u] + routes.latency[hop])
             if total < best:
-                parent, best = u, total
+                parent = u
+                best = total
     return parent
 
 
@@ -94,15 +96,20 @@ def _grow(
     `onward` has the hops by parent and child, and `back` by child and parent.
     Prices rise as the tree takes links, so it does not send everything from one port of a switch.
     """
-    n, cost = len(tree), np.empty(len(routes.latency))
+    n = len(tree)
+    cost = np.empty(len(routes.latency))
     cheapest = _cheapest_into(routes, onward, price, cost)
     offer, distance = np.empty(n), np.empty(n)
     for v in range(n):
-        offer[v], distance[v], tree[v] = np.inf, -1.0, -1
-    distance[root], last = 0.0, root
+        offer[v] = np.inf
+        distance[v] = -1.0
+        tree[v] = -1
+    distance[root] = 0.0
+    last = root
     depth = 0.0
     for _ in range(n - 1):
-        nearest, least = 0, np.inf
+        nearest = 0
+        least = np.inf
         for v in range(n):
             if distance[v] < 0:
                 way = onward[last, v]
@@ -110,7 +117,8 @@ def _grow(
                     far = distance[last] + routes.latency[way]
                     offer[v] = min(offer[v], cost[way] - cheapest[v] + haste * far)
                 if offer[v] < least:
-                    nearest, least = v, offer[v]
+                    nearest = v
+                    least = offer[v]
         last = nearest
         parent = _best_parent(routes, back[last], distance, price, haste)
         hop = tree[last] = back[last, parent]
@@ -137,9 +145,12 @@ def regrow(
     A unit of distance from the root costs `haste` times as much as the average hop.
     """
     load = forest.load
-    price, new = np.empty(len(load)), np.empty(forest.hop.shape[1], np.int64)
+    price = np.empty(len(load))
+    new = np.empty(forest.hop.shape[1], np.int64)
     for t in trees:
-        top, paid, worse = unit.min(), 0.0, 0.0
+        top = unit.min()
+        paid = 0.0
+        worse = 0.0
         for link in range(len(load)):
             top = max(top, load[link])
         for link in range(len(load)):
@@ -149,8 +160,10 @@ def regrow(
         _add_tree(routes, forest.hop[t], -1.0, load)
         for link in range(len(load)):
             price[link] = _crowding(load[link] + unit[link], top, sharpness)
-        rise, weight = sharpness / top, haste * max(paid, top) / forest.hop.size
-        onward, back = between[forest.inward[t]], between[1 - forest.inward[t]]
+        rise = sharpness / top
+        weight = haste * max(paid, top) / forest.hop.size
+        onward = between[forest.inward[t]]
+        back = between[1 - forest.inward[t]]
         depth = _grow(routes, onward, back, forest.root[t], price, rise, weight, new)
         _add_tree(routes, new, 1.0, load)
         for link in range(len(load)):

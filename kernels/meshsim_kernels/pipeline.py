@@ -24,7 +24,8 @@ def play_passes(
     stages, longest = passes.shape
     arrivals = np.empty((gives.max() + 1, microbatches))
     given, taken = np.zeros(len(arrivals), np.int64), np.zeros(len(arrivals), np.int64)
-    done, clocks = np.zeros(stages, np.int64), np.zeros(stages)
+    done = np.zeros(stages, np.int64)
+    clocks = np.zeros(stages)
     moved = True
     while moved:
         moved = False
@@ -45,6 +46,8 @@ def play_passes(
                     given[queue] += 1
                 if ends.size:
                     ends[stage, turn] = clock
-                turn, moved = turn + 1, True
-            done[stage], clocks[stage] = turn, clock
+                turn = turn + 1
+                moved = True
+            done[stage] = turn
+            clocks[stage] = clock
     return clocks

@@ -32,9 +32,11 @@ def _row_reducer(dtype: str, op: str) -> tuple[Callable[..., None], np.dtype[Any
         rows, count = groups.shape
         length = len(target) // rows
         totals, rounded = np.empty(min(tile, length), wide), np.empty(min(tile, length), stored)
-        position, stop = len(target) * part // parts, len(target) * (part + 1) // parts
+        position = len(target) * part // parts
+        stop = len(target) * (part + 1) // parts
         while position < stop:
-            group, column = groups[position // length], position % length
+            group = groups[position // length]
+            column = position % length
             width = min(tile, length - column, stop - position)
             first = np.int64(source.ctypes.data) + column * target.itemsize
             # Reading four rows at a time keeps more memory requests in flight.

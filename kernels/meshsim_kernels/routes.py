@@ -48,11 +48,13 @@ def append(routes: Routes, route: int, link: int, share: float) -> None:
 
 @helper
 def _turn_round(routes: Routes, route: int) -> None:
-    low, high = routes.starts[route], routes.starts[route + 1] - 1
+    low = routes.starts[route]
+    high = routes.starts[route + 1] - 1
     while low < high:
         routes.links[low], routes.links[high] = routes.links[high], routes.links[low]
         routes.shares[low], routes.shares[high] = routes.shares[high], routes.shares[low]
-        low, high = low + 1, high - 1
+        low = low + 1
+        high = high - 1
 
 
 @helper
@@ -74,7 +76,9 @@ def _draw(seed: int, src: int, dst: int, node: int) -> float:
 @subroutine
 def _walk_torus(graph: Graph, torus: Torus, ends: Ints, seed: int, routes: Routes, i: int) -> bool:
     """Correct one coordinate after another. False if a link on the way is missing."""
-    node, dst, length = ends[0], ends[1], routes.starts[i]
+    node = ends[0]
+    dst = ends[1]
+    length = routes.starts[i]
     routes.latency[i] = 0.0
     for dimension in range(len(torus.shape)):
         extent, wraps = torus.shape[dimension, 0], torus.shape[dimension, 1]
@@ -87,9 +91,11 @@ def _walk_torus(graph: Graph, torus: Torus, ends: Ints, seed: int, routes: Route
             up = 1.0 if 2 * ahead < extent else 0.0 if 2 * ahead > extent else 0.5
         if up == 0.5 and seed != SPREAD:
             up = 1.0 if _draw(seed, ends[0], dst, node) < 0.5 else 0.0
-        slowest, origin = 0.0, node
+        slowest = 0.0
+        origin = node
         for way in range(2):
-            share, delay = 1.0 - up if way else up, 0.0
+            share = 1.0 - up if way else up
+            delay = 0.0
             if share == 0:
                 continue
             node = origin
@@ -100,8 +106,10 @@ def _walk_torus(graph: Graph, torus: Torus, ends: Ints, seed: int, routes: Route
                 node = graph.far_end[0, link]
                 if not (node == dst or graph.forwards[node]):
                     return False
-                routes.links[length], routes.shares[length] = link, share
-                length, delay = length + 1, delay + graph.latency[link]
+                routes.links[length] = link
+                routes.shares[length] = share
+                length = length + 1
+                delay = delay + graph.latency[link]
             slowest = max(slowest, delay)
         routes.latency[i] += slowest
     routes.starts[i + 1] = length
@@ -123,7 +131,8 @@ def _meet(graph: Graph, search: Search, ends: Ints, seed: int) -> float:
     """Search from both ends, put a flow of 1 where they meet, and return the latency."""
     for side in range(2):
         begin(graph, search, side, ends[side])
-    lowest, paths = -1, 0.0
+    lowest = -1
+    paths = 0.0
     while lowest < 0:
         side = int(search.counts[1, FRONTIER_LINKS] < search.counts[0, FRONTIER_LINKS])
         if not expand(graph, search, side):
@@ -132,10 +141,12 @@ def _meet(graph: Graph, search: Search, ends: Ints, seed: int) -> float:
         for node in frontier:
             toll = _toll_through(graph, search, ends, node)
             if toll >= 0 and (lowest < 0 or toll < lowest):
-                lowest, paths = toll, 0.0
+                lowest = toll
+                paths = 0.0
             if toll >= 0 and toll == lowest:
                 paths += search.paths[0, node] * search.paths[1, node]
-    latency, draw = 0.0, _draw(seed, ends[0], ends[1], -1)
+    latency = 0.0
+    draw = _draw(seed, ends[0], ends[1], -1)
     for node in frontier:
         if _toll_through(graph, search, ends, node) == lowest:
             share = search.paths[0, node] * search.paths[1, node] / paths
@@ -153,17 +164,21 @@ def _pick_one_path(
     graph: Graph, search: Search, side: int, ends: Ints, seed: int, routes: Routes, i: int
 ) -> None:
     """Walk from the meeting point to this side's origin, taking one link at each node."""
-    choosing, draw = -1, 0.0
+    choosing = -1
+    draw = 0.0
     for j in range(search.counts[side, TRAIL] - 1, -1, -1):
         link = search.trail[side, j]
-        near, far = graph.far_end[1 - side, link], graph.far_end[side, link]
+        near = graph.far_end[1 - side, link]
+        far = graph.far_end[side, link]
         share = share_of(graph, search, side, link) if search.flow[side, far] else 0.0
         if share > 0:
             if far != choosing:
-                choosing, draw = far, _draw(seed, ends[0], ends[1], far)
+                choosing = far
+                draw = _draw(seed, ends[0], ends[1], far)
             draw -= share
             if draw < 1e-12:
-                search.flow[side, far], search.flow[side, near] = 0.0, 1.0
+                search.flow[side, far] = 0.0
+                search.flow[side, near] = 1.0
                 append(routes, i, link, 1.0)
                 routes.latency[i] += graph.latency[link]
 
@@ -179,16 +194,15 @@ def _only_link(graph: Graph, side: int, node: int) -> int:
 def _repeat_last(graph: Graph, pairs: Ints, routes: Routes, i: int) -> bool:
     """Copy the route before, with new end links, if both hang from the same two switches."""
     for side in range(2):
-        old, new = (
-            _only_link(graph, side, pairs[i - 1, side]),
-            _only_link(graph, side, pairs[i, side]),
-        )
+        old = _only_link(graph, side, pairs[i - 1, side])
+        new = _only_link(graph, side, pairs[i, side])
         if min(old, new) < 0 or graph.latency[old] != graph.latency[new]:
             return False
         switch = graph.far_end[side, new]
         if switch != graph.far_end[side, old] or switch == pairs[i, 1 - side]:
             return False
-    first, stop = routes.starts[i - 1], routes.starts[i]
+    first = routes.starts[i - 1]
+    stop = routes.starts[i]
     if stop - first < 2:
         return False
     for j in range(first, stop):
@@ -211,7 +225,8 @@ def find_routes(
         if routes.starts[i] + len(graph.toll) > len(routes.links):
             return i
         ends = pairs[i]
-        routes.starts[i + 1], routes.latency[i] = routes.starts[i], 0.0
+        routes.starts[i + 1] = routes.starts[i]
+        routes.latency[i] = 0.0
         if ends[0] == ends[1]:
             continue
         if len(torus.shape) and _walk_torus(graph, torus, ends, seed, routes, i):

@@ -87,7 +87,8 @@ def expand(graph: Graph, search: Search, side: int) -> bool:
         depth = search.depth[side, node] + 1
         for j in range(graph.starts[side, node], graph.starts[side, node + 1]):
             link = graph.links[side, j]
-            far, toll = graph.far_end[side, link], search.toll[side, node] + graph.toll[link]
+            far = graph.far_end[side, link]
+            toll = search.toll[side, node] + graph.toll[link]
             if search.depth[side, far] < 0:
                 _reach(graph, search, side, far, depth, toll)
             elif search.depth[side, far] < depth or search.toll[side, far] < toll:
@@ -106,7 +107,8 @@ def expand(graph: Graph, search: Search, side: int) -> bool:
 @helper
 def share_of(graph: Graph, search: Search, side: int, link: int) -> float:
     """The part of the shortest paths to the far end of a trail link that come through it."""
-    near, far = graph.far_end[1 - side, link], graph.far_end[side, link]
+    near = graph.far_end[1 - side, link]
+    far = graph.far_end[side, link]
     if search.toll[side, near] + graph.toll[link] != search.toll[side, far]:
         return 0.0
     return float(search.paths[side, near] * graph.weight[link] / search.paths[side, far])

@@ -37,7 +37,9 @@ class Sharing(NamedTuple):
 
 
 def new_sharing(routes: Routes, bandwidth: Floats) -> Sharing:
-    flows, links, entries = len(routes.latency), len(bandwidth), int(routes.starts[-1])
+    flows = len(routes.latency)
+    links = len(bandwidth)
+    entries = int(routes.starts[-1])
     most_users = np.bincount(routes.links[:entries], minlength=links)
     return Sharing(
         bandwidth=bandwidth,
@@ -74,7 +76,9 @@ def join(s: Sharing, routes: Routes, flow: int) -> None:
     for entry in range(routes.starts[flow], routes.starts[flow + 1]):
         link = routes.links[entry]
         s.place[entry] = place = s.first_user[link] + s.user_count[link]
-        s.users[place], s.user_rate[place], s.user_share[place] = entry, 0.0, routes.shares[entry]
+        s.users[place] = entry
+        s.user_rate[place] = 0.0
+        s.user_share[place] = routes.shares[entry]
         s.user_count[link] += 1
         _list_link(s, link)
 
@@ -85,8 +89,10 @@ def leave(s: Sharing, routes: Routes, flow: int) -> None:
     for entry in range(routes.starts[flow], routes.starts[flow + 1]):
         link = routes.links[entry]
         s.user_count[link] -= 1
-        place, last = s.place[entry], s.first_user[link] + s.user_count[link]
-        s.users[place], s.place[s.users[last]] = s.users[last], place
+        place = s.place[entry]
+        last = s.first_user[link] + s.user_count[link]
+        s.users[place] = s.users[last]
+        s.place[s.users[last]] = place
         s.user_rate[place], s.user_share[place] = s.user_rate[last], s.user_share[last]
         _list_link(s, link)
 
@@ -98,12 +104,16 @@ def _list_connected(s: Sharing, routes: Routes) -> int:
     while i < s.listed[0]:
         link = s.listed_links[i]
         i += 1
-        floor, taken, demand, waiting = s.floor[0], 0.0, 0.0, 0
+        floor = s.floor[0]
+        taken = 0.0
+        demand = 0.0
+        waiting = 0
         for user in range(s.first_user[link], s.first_user[link] + s.user_count[link]):
             if s.user_rate[user] < floor:
                 taken += s.user_rate[user] * s.user_share[user]
                 continue
-            demand, waiting = demand + s.user_share[user], waiting + 1
+            demand = demand + s.user_share[user]
+            waiting = waiting + 1
             flow = s.route[s.users[user]]
             if s.rate[flow] >= 0:
                 s.rate[flow] = -1.0
@@ -111,7 +121,9 @@ def _list_connected(s: Sharing, routes: Routes) -> int:
                 flows += 1
                 for entry in range(routes.starts[flow], routes.starts[flow + 1]):
                     _list_link(s, routes.links[entry])
-        s.room[link], s.demand[link], s.waiting[link] = s.bandwidth[link] - taken, demand, waiting
+        s.room[link] = s.bandwidth[link] - taken
+        s.demand[link] = demand
+        s.waiting[link] = waiting
     return flows
 
 
@@ -123,11 +135,13 @@ def share_out(s: Sharing, routes: Routes) -> int:
     """
     flows = _list_connected(s, routes)
     live, floor = s.listed[0], s.floor[0]
-    s.listed[0], s.floor[0] = 0, np.inf
+    s.listed[0] = 0
+    s.floor[0] = np.inf
     for i in range(live):
         s.link_listed[s.listed_links[i]] = False
     while live:
-        level, kept = np.inf, 0
+        level = np.inf
+        kept = 0
         for i in range(live):
             link = s.listed_links[i]
             if s.waiting[link]:

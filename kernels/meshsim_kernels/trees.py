@@ -37,24 +37,34 @@ def find_tree_routes(tree: Tree, pairs: Ints, routes: Routes) -> None:
     """`routes` must have room for the longest path for every pair."""
     for i in range(len(pairs)):
         src, dst = pairs[i, 0], pairs[i, 1]
-        end, latency = routes.starts[i], 0.0
+        end = routes.starts[i]
+        latency = 0.0
         if src != dst and tree.star[src] >= 0 and tree.star[src] == tree.star[dst]:
             for node, reverse in ((src, 0), (dst, 1)):
                 if tree.spoke[node] >= 0:
-                    routes.links[end], routes.shares[end] = tree.spoke[node] + reverse, 1.0
-                    end, latency = end + 1, latency + tree.latency[tree.spoke[node] // 2]
+                    routes.links[end] = tree.spoke[node] + reverse
+                    routes.shares[end] = 1.0
+                    end = end + 1
+                    latency = latency + tree.latency[tree.spoke[node] // 2]
         elif src != dst and min(tree.depth[src], tree.depth[dst]) < 0:
             latency = np.inf
         else:
             deeper = tree.depth[src] - tree.depth[dst]
             while src != dst:
                 if deeper >= 0:
-                    link, src, deeper = tree.up[src], tree.parent[src], deeper - 1
+                    link = tree.up[src]
+                    src = tree.parent[src]
+                    deeper = deeper - 1
                 else:
-                    link, dst, deeper = tree.up[dst] + 1, tree.parent[dst], deeper + 1
-                routes.links[end], routes.shares[end] = link, 1.0
-                end, latency = end + 1, latency + tree.latency[link // 2]
-        routes.starts[i + 1], routes.latency[i] = end, latency
+                    link = tree.up[dst] + 1
+                    dst = tree.parent[dst]
+                    deeper = deeper + 1
+                routes.links[end] = link
+                routes.shares[end] = 1.0
+                end = end + 1
+                latency = latency + tree.latency[link // 2]
+        routes.starts[i + 1] = end
+        routes.latency[i] = latency
 
 
 @lean_kernel

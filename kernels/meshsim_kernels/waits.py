@@ -59,9 +59,12 @@ def new_waits(tasks: int, most_waits: int) -> Waits:
 
 @helper
 def _add(waits: Waits, earlier: int, later: int) -> None:
-    newest, wait = waits.first[earlier], waits.length[0]
+    newest = waits.first[earlier]
+    wait = waits.length[0]
     if newest == NONE or waits.later[newest] != later:
-        waits.earlier[wait], waits.later[wait], waits.next[wait] = earlier, later, newest
+        waits.earlier[wait] = earlier
+        waits.later[wait] = later
+        waits.next[wait] = newest
         waits.first[earlier] = wait
         waits.awaited[later] += 1
         waits.length[0] += 1
@@ -70,7 +73,8 @@ def _add(waits: Waits, earlier: int, later: int) -> None:
 @helper
 def _team_of(members: Members, groups: int, kind: int) -> int:
     """By bisection. NONE if ranks of that kind are not in those groups."""
-    low, high = members.starts[groups], members.starts[groups + 1] - 1
+    low = members.starts[groups]
+    high = members.starts[groups + 1] - 1
     while low < high:
         middle = (low + high) >> 1
         if members.kind[middle] < kind:
@@ -89,7 +93,8 @@ def find_waits(ops: Operations, members: Members, latest: Indices, waits: Waits)
     for op, row in enumerate(ops.row):
         stream, groups = ops.stream[row], ops.groups[row]
         for member in range(members.starts[groups], members.starts[groups + 1]):
-            kind, task = members.kind[member], ops.first_task[op] + members.team[member]
+            kind = members.kind[member]
+            task = ops.first_task[op] + members.team[member]
             if stream:
                 if latest[stream, kind]:
                     _add(waits, latest[stream, kind] - 1, task)

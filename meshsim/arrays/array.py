@@ -36,7 +36,9 @@ class ShardedArray(Operators):
     ) -> None:
         if buffer is not None:
             buffer.setflags(write=False)
-        self._mesh, self._tiling, self._buffer = mesh, tiling, buffer
+        self._mesh = mesh
+        self._tiling = tiling
+        self._buffer = buffer
         self._base = base  # the array whose memory on the devices this one is a view of
         if ACTIVE.get():
             self._track(is_input=base is not None)
@@ -119,7 +121,8 @@ class ShardedArray(Operators):
         return f"<ShardedArray {self.dtype}{list(self.shape)}, {where}{data}>"
 
     def __str__(self) -> str:
-        mesh, tiling = self._mesh, self._tiling
+        mesh = self._mesh
+        tiling = self._tiling
         blocks = holder_table(mesh.shape, mesh.groups, self.shape, tiling.cuts, tiling.partial_axes)
         return f"{self!r}\n{blocks}"
 
@@ -171,7 +174,8 @@ class _Shards(Sequence[Shard]):
     def __getitem__(self, position: int | slice) -> Shard | list[Shard]:
         if isinstance(position, slice):
             return [self[i] for i in range(len(self))[position]]
-        mesh, position = self._array.mesh, range(len(self))[operator.index(position)]
+        mesh = self._array.mesh
+        position = range(len(self))[operator.index(position)]
         rank = int(mesh.ranks[position])
         device = Device(mesh.topology.device_type(rank), rank)
         return Shard(device, self._array, int(self._array._tiling.block_of[position]))

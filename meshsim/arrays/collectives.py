@@ -31,7 +31,8 @@ def _operands(x: ShardedArray, axis: Axis) -> tuple[Tiling, str | tuple[str, ...
 
 
 def _perform(x: ShardedArray, plan: plans.Plan, algorithm: str | Schedule) -> ShardedArray:
-    buffer, schedule = x._buffer, None
+    buffer = x._buffer
+    schedule = None
     if algorithm != "auto":
         schedule = place(x._mesh, plan.axes).schedule(plan.goal, algorithm)
     if buffer is not None and schedule and plan.op:

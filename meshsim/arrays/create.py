@@ -19,7 +19,8 @@ from meshsim.support.memory import as_native, native_dtype, raw_bytes, require_h
 
 
 def _checked_tiling(shape: Shape, dtype: DTypeLike, mesh: Mesh, spec: PartitionSpec) -> Tiling:
-    spec, dtype = NamedSharding(mesh, spec).spec, native_dtype(dtype, ShardingError)
+    spec = NamedSharding(mesh, spec).spec
+    dtype = native_dtype(dtype, ShardingError)
     if spec.unreduced:
         check_reduction("sum", dtype, ShardingError)
     return tiling(checked_shape(shape), dtype, spec, axis_sizes_of(mesh))

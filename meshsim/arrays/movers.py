@@ -58,7 +58,8 @@ def piece_groups(source: Tiling, axes: tuple[str, ...]) -> Ints:
 def piece_reducer(source: Tiling, target: Tiling, axes: tuple[str, ...], op: str) -> Mover:
     """Reduce whole pieces, which are contiguous, and then retile what little is left."""
     reduced = source.with_spec(source.spec.update(unreduced=target.spec.unreduced))
-    groups, nbytes = piece_groups(source, axes), reduced.nbytes
+    groups = piece_groups(source, axes)
+    nbytes = reduced.nbytes
     reduce = reducer(source.dtype.name, op)
 
     def move(buffer: Bytes) -> Bytes:

@@ -90,11 +90,13 @@ def plan_reduction(collective: str, source: Tiling, axis: Axis, op: str, dim: in
     target = source.with_spec(rules.without_partials(collective, source, axes))
     check_reduction(op, source.dtype, ShardingError)
     n = goal.ranks
-    nbytes, moved = source.tile_bytes, 2 * (n - 1) * source.held_bytes // n
+    nbytes = source.tile_bytes
+    moved = 2 * (n - 1) * source.held_bytes // n
     if collective == "reduce_scatter":
         dim = rules.checked_dimension(source, dim)
         target = source.with_spec(rules.with_minor_cuts(target, axes, dim))
-        nbytes, moved = n * target.tile_bytes, moved // 2
+        nbytes = n * target.tile_bytes
+        moved = moved // 2
 
     def mover() -> Mover:
         return piece_reducer(source, target, axes, op)

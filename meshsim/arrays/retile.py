@@ -54,12 +54,14 @@ def retile_nests(source: Tiling, target: Tiling) -> Ints:
 
 def _region_layout(tiling: Tiling, region: Sequence[tuple[Level, ...]]) -> tuple[Layout, int]:
     """Where the bytes of a region are: a layout, with a mode for each cut, and an offset."""
-    shape, itemsize = tiling.shape, tiling.dtype.itemsize
+    shape = tiling.shape
+    itemsize = tiling.dtype.itemsize
     block = [
         levels[len(axes) - 1].length if axes else size
         for size, axes, levels in zip(shape, tiling.cuts, region, strict=True)
     ]
-    modes, offset = [Layout(tiling.pieces, tiling.piece_bytes)], 0
+    modes = [Layout(tiling.pieces, tiling.piece_bytes)]
+    offset = 0
     for d, levels in enumerate(region):
         # A step along d passes a slice of this block or, between blocks, of all that follow it.
         within = math.prod(block[d + 1 :]) * itemsize
@@ -92,9 +94,12 @@ def _cache_blocked(start: Loop, loops: list[Loop]) -> Iterator[list[Loop]]:
     if reader >= len(outer) - 1:
         yield [head, *(outer or [Loop(1, 0, 0)])]
         return
-    tiled, other, tile = outer.pop(), outer.pop(reader), _LONG_RUNS_A_TILE
+    tiled = outer.pop()
+    other = outer.pop(reader)
+    tile = _LONG_RUNS_A_TILE
     if run.extent < LONG_RUN:  # then the overhead of a short inner loop would show
-        (other, tiled), tile = sorted([tiled, other]), _SHORT_RUNS_A_TILE
+        (other, tiled) = sorted([tiled, other])
+        tile = _SHORT_RUNS_A_TILE
     tiles, rest = divmod(tiled.extent, tile)
     if tiles:
         across = Loop(tiles, tile * tiled.source, tile * tiled.target)

@@ -10,7 +10,9 @@ from meshsim_kernels.jit import Bytes
 
 def reduce_by_schedule(plan: Plan, schedule: Schedule, op: str, buffer: Bytes) -> Bytes:
     """Run the schedule once for each distinct group."""
-    source, target, n = plan.source, plan.target, plan.goal.ranks
+    source = plan.source
+    target = plan.target
+    n = plan.goal.ranks
     scatters = plan.goal.collective == "reduce_scatter"
     # A row has one part for each of the result's blocks: n of them, or for an all-reduce only one.
     parts = target.groups(plan.axes)[:, : n if scatters else 1]
@@ -19,7 +21,8 @@ def reduce_by_schedule(plan: Plan, schedule: Schedule, op: str, buffer: Bytes) -
     one_piece = [
         each.with_spec(each.spec.update(unreduced=frozenset())) for each in (source, target)
     ]
-    retile, size = retiler(*one_piece), source.piece_bytes
+    retile = retiler(*one_piece)
+    size = source.piece_bytes
     pieces = [retile(buffer[i * size : (i + 1) * size]) for i in range(source.pieces)]
     members = piece_groups(source, plan.axes)
 

@@ -88,7 +88,9 @@ class Check:
         return collectives.reduce_scatter(x, self.axes, 0, self.op, self.algorithm)
 
     def _move(self, rows: NDArray[Any]) -> tuple[ShardedArray, NDArray[Any]]:
-        axes, n, algorithm = self.axes, self.ranks, self.algorithm
+        axes = self.axes
+        n = self.ranks
+        algorithm = self.algorithm
         rows = rows[0] if self.collective == "all_gather" else rows
         x = shard(rows, self.mesh, P(axes))
         match self.collective:

@@ -118,10 +118,13 @@ def collective(
                 f"-d takes a numeric dtype, not {element}. Use --input for others."
             )
         lengths = _lengths(check, element, begin, end, factor or 4)
-        largest, rows = lengths[-1] * element.itemsize, _random_rows(lengths, element)
+        largest = lengths[-1] * element.itemsize
+        rows = _random_rows(lengths, element)
     elif (begin, end, factor, dtype) == (None,) * 4:
         array = _load(path)
-        element, largest, rows = array.dtype, array.nbytes, map(np.ravel, [array])
+        element = array.dtype
+        largest = array.nbytes
+        rows = map(np.ravel, [array])
     else:
         raise click.UsageError("--input sets the size and dtype, so leave out -b, -e, -f and -d.")
     require_host_memory((check.rows + 2) * largest * _COPIES // 2, "checking the largest size")

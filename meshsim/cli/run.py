@@ -20,7 +20,8 @@ from meshsim.workloads.traces import trace
 
 def _mesh(ranks: int, **machine: Any) -> Mesh:
     """On more nodes than the ranks need, spread them, as torchrun would."""
-    topology, nodes = options.topology_for(ranks, **machine), machine["nodes"]
+    topology = options.topology_for(ranks, **machine)
+    nodes = machine["nodes"]
     if topology and nodes and ranks < topology.size:
         if ranks % nodes:
             raise click.UsageError(f"{ranks} ranks cannot be spread evenly over {nodes} nodes.")
@@ -91,7 +92,8 @@ def run(
     **machine: Any,
 ) -> int:
     """Run a SCRIPT written for torchrun on virtual devices, and predict its time."""
-    mesh, limit = _mesh(ranks, **machine), timeout and parse_time(timeout)
+    mesh = _mesh(ranks, **machine)
+    limit = timeout and parse_time(timeout)
     if shapes_only and device == "cpu":
         raise click.UsageError("--shapes-only runs on virtual GPUs, so not with --device cpu.")
     if not importlib.util.find_spec("torch"):
@@ -99,7 +101,8 @@ def run(
     from meshsim.interop.torch.notes import Notes
     from meshsim.interop.torch.scripts import run_script
 
-    notes, has_gpu = Notes(), shapes_only or device == "cuda"
+    notes = Notes()
+    has_gpu = shapes_only or device == "cuda"
     how = {"device": device, "shapes_only": shapes_only, "private": private, "shared": shared}
     with trace(sustained=has_gpu) as traced:
         try:

@@ -75,7 +75,8 @@ def _report(made: Estimate, rival: Estimate, simulated: list[float], topology: s
         share = f"{each.lower_bound / each.time:.1%}" if each.time else ""
         return label, format_time(each.time), format_time(time), share, f"{each.schedule.steps:,}"
 
-    schedule, is_new = made.schedule, made.algorithm != rival.algorithm
+    schedule = made.schedule
+    is_new = made.algorithm != rival.algorithm
     header = ("", "predicted time", "simulated", "bound / time", "steps")
     rows = [
         *[row(made.algorithm, made, simulated[0])] * is_new,

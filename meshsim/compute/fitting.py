@@ -57,7 +57,8 @@ def _checked(measurements: Iterable[tuple[Kernel, Quantity]]) -> tuple[list[Kern
     example = "such as [(Matmul(4096, 4096, 4096), 180e-6)]"
     if not isinstance(measurements, Iterable):
         raise WorkloadError(f"measurements are a list of pairs, {example}, not {measurements!r}.")
-    ops, times = [], []
+    ops = []
+    times = []
     for index, pair in enumerate(measurements):
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Kernel)):
             raise WorkloadError(
@@ -134,7 +135,8 @@ def _fit(data: _Data, prior: Constants) -> Constants:
     spread = np.array([0.5 if name.endswith("efficiency") else 1.0 for name in names])
     least, most = np.array([limits(name) for name in names]).T
     with np.errstate(divide="ignore"):
-        low, high = np.log(least), np.log(most)
+        low = np.log(least)
+        high = np.log(most)
 
     def constants_at(logs: Floats) -> Constants:
         values = np.clip(np.exp(logs), least, most)
@@ -146,7 +148,8 @@ def _fit(data: _Data, prior: Constants) -> Constants:
         return np.concatenate([misfit, (logs - believed) / spread])
 
     # From far away every kernel looks like an outlier, so the noise starts wide and then narrows.
-    logs, noise = np.clip(believed, low + 1e-3, high - 1e-3), _WIDE_NOISE
+    logs = np.clip(believed, low + 1e-3, high - 1e-3)
+    noise = _WIDE_NOISE
     for _ in range(3):
         logs = least_squares(residuals, logs, bounds=(low, high), args=(noise,), ftol=1e-6).x
         typical_error = np.median(np.abs(data.errors(constants_at(logs))))

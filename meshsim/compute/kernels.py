@@ -80,7 +80,9 @@ class Matmul:
     @property
     def nbytes(self) -> int:
         """Both operands read once, and the result written once."""
-        m, n, k = self.m, self.n, self.k
+        m = self.m
+        n = self.n
+        k = self.k
         return _bytes(self.batch * (m * k + k * n + m * n), self.dtype)
 
 

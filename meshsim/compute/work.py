@@ -127,7 +127,8 @@ def _matmul_work(op: Matmul, device: DeviceType) -> MatmulWork:
 
 
 def _attention_work(op: Attention, device: DeviceType) -> AttentionWork:
-    scores, keys = op.batch * op.heads * op._scores, op._keys
+    scores = op.batch * op.heads * op._scores
+    keys = op._keys
     flop, flop_16, halvings, _ = _units(op.dtype, device) if scores and op.head_dim else _UNUSED
     queries = op.batch * op.heads * op.seq
     # The queries that share keys fill a tile together. When decoding, most of it stays empty.

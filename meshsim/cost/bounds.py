@@ -37,7 +37,8 @@ def lower_bound(goal: Goal, placement: Placement) -> Bound:
 
 def _partitions(goal: Goal, placement: Placement) -> Iterator[_Partition]:
     """Devices, hosts, what is below each tier of switches, and the two sides of narrow cuts."""
-    topology, network = placement.topology, network_of(placement.topology)
+    topology = placement.topology
+    network = network_of(placement.topology)
     nodes = np.arange(len(network.names))
     own = np.where(nodes < network.devices, nodes, -1)
     yield _Partition(own, lambda device: f"device {network.names[device]}", "devices")
@@ -57,8 +58,10 @@ def _partitions(goal: Goal, placement: Placement) -> Iterator[_Partition]:
 
 
 def _bounds(goal: Goal, placement: Placement, partition: _Partition) -> Iterator[Bound]:
-    network, region = network_of(placement.topology), partition.region
-    regions, count = region[placement.groups], int(region.max()) + 1
+    network = network_of(placement.topology)
+    region = partition.region
+    regions = region[placement.groups]
+    count = int(region.max()) + 1
     border = region[network.tail] != region[network.head]
     inward, outward = (
         np.bincount(region[end[border]] + 1, network.bandwidth[border], count + 1)[1:]
@@ -94,7 +97,8 @@ def _needs(goal: Goal, regions: Ints, count: int) -> tuple[Floats, Floats]:
     )
     group, region = np.divmod(keys, count)
     has_root = regions[group, goal.root] == region
-    inside, outside = members / n, 1 - members / n
+    inside = members / n
+    outside = 1 - members / n
     spreading = {
         "all_reduce": (1, 1),
         "all_to_all": (members * outside, members * outside),

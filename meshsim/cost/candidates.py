@@ -60,7 +60,8 @@ class Candidates(NamedTuple):
     def contenders(self, values: Mapping[str, Any], within: float) -> "Candidates":
         """The fastest cut of each option that is within a factor of its measurement's best."""
         times = [self._times(batch, values) for batch in self.batches]
-        best, batches = np.full(len(self.measurements), np.inf), []
+        best = np.full(len(self.measurements), np.inf)
+        batches = []
         for batch, own in zip(self.batches, times, strict=True):
             np.minimum.at(best, batch.row, own)
         for batch, own in zip(self.batches, times, strict=True):
@@ -87,7 +88,8 @@ def _firsts(labels: Ints) -> Ints:
 
 
 def candidates_for(library: str, runs: Iterable[tuple[Placement, Measurement]]) -> Candidates:
-    measurements, series = [], collections.defaultdict(list)
+    measurements = []
+    series = collections.defaultdict(list)
     firsts: dict[Hashable, int] = {}
     first_alike = []
     for row, (placement, m) in enumerate(runs):
@@ -125,5 +127,6 @@ def _batch(
             if each.name not in (*_SHARED, "loads"):
                 columns[each.name].append(np.broadcast_to(getattr(summary, each.name), cuts)[cut])
     joined: dict[str, Any] = {name: np.concatenate(parts) for name, parts in columns.items()}
-    row, option = joined.pop("row"), np.cumsum(joined.pop("cut") == 0)
+    row = joined.pop("row")
+    option = np.cumsum(joined.pop("cut") == 0)
     return Batch(protocol, replace(summary, kinds=_KINDS, **joined), sizes[row], option, row)

@@ -11,7 +11,8 @@ _FEWEST_IN_SWITCH = 5
 
 def offered(library: str, goal: Goal, placement: Placement) -> tuple[str, ...]:
     """The algorithms that the library chooses among. The first always fits."""
-    collective, hosts = goal.collective, placement.domains
+    collective = goal.collective
+    hosts = placement.domains
     if collective in POINT_TO_POINT:
         return (LIBRARY_SENDS,)
     if collective in ("broadcast", "reduce"):

@@ -97,7 +97,8 @@ class Estimate:
     @property
     def bottleneck(self) -> Link | None:
         """The link that limits the bandwidth term, or None if no link is used."""
-        price, router = self._option.price, router_of(self._placement.topology)
+        price = self._option.price
+        router = router_of(self._placement.topology)
         if (kind := price.limiting_kind(self._cut)) is None:
             return None
         return router.network.link(router.narrowest_link[price.summary.busiest[kind]])
@@ -123,7 +124,8 @@ class Estimate:
 
     @property
     def _bound(self) -> Bound:
-        goal, placement = self._goal, self._placement
+        goal = self._goal
+        placement = self._placement
         return remember(placement.memo, (goal, Bound), lambda: lower_bound(goal, placement))
 
     def explain(self) -> str:
@@ -224,12 +226,16 @@ def estimate(
 def cheapest(goal: Goal, nbytes: int, placement: Placement, algorithm: str | Schedule) -> Estimate:
     offered = alternatives_for(goal, placement, algorithm)
     nbytes = 0 if goal.collective == "barrier" else nbytes
-    time, chosen, chosen_cut = math.inf, offered.options[0], 0
+    time = math.inf
+    chosen = offered.options[0]
+    chosen_cut = 0
     for option in offered.options:
         times = option.price.by_cut(float(nbytes))
         cut = int(times.argmin())
         if times[cut] < time * (1 - 1e-12):  # in a tie, the first listed wins
-            time, chosen, chosen_cut = float(times[cut]), option, cut
+            time = float(times[cut])
+            chosen = option
+            chosen_cut = cut
     return Estimate(nbytes, time, goal, placement, offered, chosen, chosen_cut)
 
 
@@ -241,10 +247,13 @@ def best_built_in(goal: Goal, nbytes: int, placement: Placement) -> Estimate:
 
 def cheapest_for_each(offered: Alternatives, sizes: Floats) -> tuple[Ints, Ints, Floats, Floats]:
     """As `cheapest`, by size: the option, the cut, the time, and the part of that on the links."""
-    times, (chosen, cuts) = np.full(len(sizes), np.inf), np.zeros((2, len(sizes)), np.int64)
+    times = np.full(len(sizes), np.inf)
+    (chosen, cuts) = np.zeros((2, len(sizes)), np.int64)
     # Times grow with the size. So to win between two marks, a cut must be quicker at the first than
     # the best is at the second.
-    low, high, count = sizes.min() + 1, sizes.max() + 1, min(len(sizes), 256)
+    low = sizes.min() + 1
+    high = sizes.max() + 1
+    count = min(len(sizes), 256)
     marks = low * (high / low) ** (np.arange(count + 1) / count) - 1
     at_marks = [option.price.by_cut(marks[:, None]) for option in offered.options]
     best = np.hstack(at_marks).min(axis=1, keepdims=True)[1:] * (1 + 1e-9)

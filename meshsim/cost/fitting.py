@@ -28,7 +28,8 @@ _SLOWER_AND_SLOWER = ("ll_hop", "ll128_hop", "simple_hop")
 
 def first_nodes(topology: Topology, nodes: int, devices_per_node: int) -> Placement:
     """The first devices of the first nodes. Without hosts, simply the first devices."""
-    network, wanted = network_of(topology), nodes * devices_per_node
+    network = network_of(topology)
+    wanted = nodes * devices_per_node
     hosts = network.host[: network.devices]
     members = np.arange(min(wanted, network.devices))
     if hosts.min() >= 0:
@@ -74,7 +75,8 @@ def coverage_of(measurements: Iterable[Measurement]) -> tuple[Coverage, ...]:
 
 def _irrelevant(topology: Topology, candidates: Candidates) -> set[str]:
     """The parameters that no run on this topology could fix, since it lacks their hardware."""
-    network, summaries = network_of(topology), [batch.summary for batch in candidates.batches]
+    network = network_of(topology)
+    summaries = [batch.summary for batch in candidates.batches]
     talks_over_pcie = any(p.loads[p.remote_hops == 0, :, 1].any() for p in summaries)
     lacking = {"in_switch_efficiency": not network.reduces.any()}
     lacking["pcie_efficiency"] = not talks_over_pcie
@@ -107,7 +109,8 @@ def calibrate(
     library = "xla" if network_of(topology).torus else "nccl"
     typical = tuple((name, each.typical) for name, each in FITTED[library].items())
     known = topology.calibration or Calibration(library, typical)
-    beliefs, values = FITTED[known.library], known.parameters
+    beliefs = FITTED[known.library]
+    values = known.parameters
     spread = np.array([each.spread for each in beliefs.values()])
     unknowns = Unknowns(
         columns={name: np.full(len(listed), place) for place, name in enumerate(beliefs)},

@@ -41,7 +41,8 @@ def run_flows(
     start, end = np.empty(len(work.step)), np.empty(len(work.step))
     if run_unshared(work, routes, bandwidth, start, end, endpoints):
         return start, end
-    state, sharing = new_progress(work, endpoints), new_sharing(routes, bandwidth)
+    state = new_progress(work, endpoints)
+    sharing = new_sharing(routes, bandwidth)
     heap = new_heap(len(work.size))
     begin(work, state, heap)
     with ProgressBar("simulating transfers", len(work.step), progress) as bar:
@@ -72,7 +73,8 @@ def simulate_flows(
         raise TopologyError(f"simulate_flows takes a Topology, not {topology!r}.")
     listed = list(flows)
     within_transfer_limit(len(listed))
-    pairs, sizes = np.empty((len(listed), 2), np.int64), np.empty(len(listed))
+    pairs = np.empty((len(listed), 2), np.int64)
+    sizes = np.empty(len(listed))
     for i, flow in enumerate(listed):
         if not hasattr(flow, "__len__") or len(flow) != 3:
             raise TopologyError(f"a flow is (source, destination, bytes), not {flow!r}.")
@@ -80,6 +82,7 @@ def simulate_flows(
             (checked_rank(topology, flow[0]), checked_rank(topology, flow[1])),
             parse_size(flow[2]),
         )
-    routes, zeros = router_of(topology).routes(pairs), np.zeros(len(listed), np.int64)
+    routes = router_of(topology).routes(pairs)
+    zeros = np.zeros(len(listed), np.int64)
     work = Work(zeros, np.arange(len(listed)), routes.latency, sizes, zeros, zeros)
     return run_flows(work, routes, router_of(topology).bandwidth, 1, progress)[1]

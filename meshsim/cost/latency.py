@@ -29,7 +29,8 @@ class Waits(NamedTuple):
 
 def waits_of(steps: Sequence[Routed], endpoints: int, phases: int) -> list[Waits]:
     """`phases` is 2 for a collective that reduces and then spreads, and else 1."""
-    arrival, found = np.zeros((3, endpoints)), []
+    arrival = np.zeros((3, endpoints))
+    found = []
     for _, same in itertools.groupby(steps, _pattern):
         run = list(same)
         # A direct exchange has the same pairs in each phase, and is no ring for that.
@@ -49,7 +50,8 @@ def _pattern(routed: Routed) -> Hashable:
 
 def _waits(routed: Routed, circles: bool, arrival: Floats) -> Waits:
     step, pairs, load = routed
-    stages, before = step.depth + 1, arrival.max(axis=1)
+    stages = step.depth + 1
+    before = arrival.max(axis=1)
     if pairs is None:
         by_stage = np.tile([load.latency[0], 1, np.ceil(load.remote[0])], (stages, 1))
         arrival[:] = (before + by_stage.sum(axis=0))[:, None]

@@ -81,10 +81,12 @@ def _handshake(p: Values, summary: ScheduleSummary) -> Any:
 
 
 def _collective(p: Values, summary: ScheduleSummary, protocol: str) -> Overheads:
-    name, remote = protocol.lower(), summary.remote_hops > 0
+    name = protocol.lower()
+    remote = summary.remote_hops > 0
     in_switch, by_ranks = summary.switch_ports > 0, summary.switch_ports == 0
     # A rank that adds up two streams is slower than one that adds one, and a third slows it again.
-    merges, forks = by_ranks & (summary.fan_in > 1), summary.fan_in > 1 + by_ranks
+    merges = by_ranks & (summary.fan_in > 1)
+    forks = summary.fan_in > 1 + by_ranks
     # Off a ring, each hop across the network stores a whole chunk before it sends it on.
     stored = summary.stored_hops * (merges | in_switch | _gathers(summary))
 
@@ -97,7 +99,8 @@ def _collective(p: Values, summary: ScheduleSummary, protocol: str) -> Overheads
 
     # h hops that each add sqrt(T r) add sqrt(T r h**2).
     if protocol == "LL":
-        crossings, storing = summary.remote_hops - stored + stored**2, 0.0
+        crossings = summary.remote_hops - stored + stored**2
+        storing = 0.0
         ramp = p["ll_ramp"] * summary.hops + p["ll_network_ramp"] * crossings
     else:
         ramp = p[f"{name}_ramp"] + p["switch_ramp"] * summary.switch_ports
@@ -127,7 +130,8 @@ def _collective(p: Values, summary: ScheduleSummary, protocol: str) -> Overheads
 
 
 def _point_to_point(p: Values, summary: ScheduleSummary, protocol: str) -> Overheads:
-    name, simple = protocol.lower(), protocol == "Simple"
+    name = protocol.lower()
+    simple = protocol == "Simple"
     inside, between = _payload(p, name)
     # One connection cannot keep a NIC full.
     between = between * p["lone_peer_efficiency"] ** (summary.remote_messages <= 1)

@@ -34,7 +34,8 @@ Batch: TypeAlias = Messages | AllToAll
 def batches_of_step(step: Step, endpoints: Ints, chunk: float) -> Iterator[Batch]:
     """Over all its repeats, in each group of `endpoints`, with chunks of `chunk` bytes."""
     for send in step.sends:
-        pattern, nbytes = send.pattern, send.count * chunk * step.repeat
+        pattern = send.pattern
+        nbytes = send.count * chunk * step.repeat
         if isinstance(pattern, AllPairs):
             groups = endpoints[:, pattern.groups].reshape(-1, pattern.groups.shape[1])
             yield AllToAll(groups, float(nbytes))

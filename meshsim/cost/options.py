@@ -50,7 +50,8 @@ def _as_it_is(schedule: Schedule, chunks: int | None) -> Schedule:
 
 def _of_schedule(schedule: Schedule, placement: Placement) -> Alternatives:
     """One option on ideal links, and one for each protocol under a calibration."""
-    found, prices = summarise(schedule, placement), []
+    found = summarise(schedule, placement)
+    prices = []
     if known := placement.topology.calibration:
         for protocol in library_overheads.protocols(known.library, found):
             prices.append(

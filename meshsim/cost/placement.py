@@ -27,7 +27,8 @@ class Placement:
     """`groups[g, r]` is the device that plays rank r in group g."""
 
     def __init__(self, topology: Topology, groups: Ints) -> None:
-        self.topology, self.groups = topology, groups
+        self.topology = topology
+        self.groups = groups
         self.ranks = groups.shape[1]
         self.memo: dict[Hashable, Any] = {}
 
@@ -114,7 +115,9 @@ class Placement:
         Where the groups of a regular cluster repeat pod after pod, the first pod stands for all.
         The last is kept too, so that a tie between links falls as it would among all of them.
         """
-        groups, network, every = self.groups, network_of(self.topology), np.arange(len(self.groups))
+        groups = self.groups
+        network = network_of(self.topology)
+        every = np.arange(len(self.groups))
         size = network.pod_size
         each = int(np.count_nonzero(groups[:, 0] < size))
         if not each or groups[:each].max() >= size or hashes_routes(self.topology):

@@ -35,7 +35,8 @@ class Price:
     """The time of one schedule under one protocol, as a function of the size."""
 
     def __init__(self, summary: ScheduleSummary, overheads: Overheads | None) -> None:
-        self.summary, self.overheads = summary, overheads
+        self.summary = summary
+        self.overheads = overheads
         self._loads = summary.loads / (overheads.efficiency[..., None, :] if overheads else 1)
         self.per_byte: Floats = self._loads.max(axis=-1).sum(axis=-1)
         self._fixed: Floats = summary.latency

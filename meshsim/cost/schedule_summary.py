@@ -59,8 +59,11 @@ def summarise(schedule: Schedule, placement: Placement) -> ScheduleSummary:
     kinds = len(kind_names := network_of(placement.topology).kind_names or ("link",))
     cuts = 1 if chunks is None else len(chunks)
     rows: list[list[Floats]] = [[np.zeros((1, kinds))] for _ in range(cuts)]
-    heaviest, busiest = np.zeros(kinds), np.zeros(kinds, np.int64)
-    count, path, circling = np.zeros(cuts), np.zeros(3), 0.0
+    heaviest = np.zeros(kinds)
+    busiest = np.zeros(kinds, np.int64)
+    count = np.zeros(cuts)
+    path = np.zeros(3)
+    circling = 0.0
     for (step, _, load), wait in zip(steps, waits, strict=True):
         for cut, repeat in enumerate([step.repeat] if chunks is None else chunks.tolist()):
             chunk = step.repeat / repeat / schedule.chunks
@@ -69,7 +72,8 @@ def summarise(schedule: Schedule, placement: Placement) -> ScheduleSummary:
         busiest = np.where(step.repeat * load.steady > heaviest, load.busiest, busiest)
         heaviest = np.maximum(heaviest, step.repeat * load.steady)
         added = wait.by_stage.sum(axis=0) * (1 if step.pipelined else step.repeat)
-        path, circling = path + added, circling + wait.circles * added[REMOTE]
+        path = path + added
+        circling = circling + wait.circles * added[REMOTE]
     merged = [_merged(np.vstack(each)) for each in rows]
     loads = np.zeros((cuts, max(map(len, merged)), kinds))
     for cut, each in enumerate(merged):
@@ -147,7 +151,8 @@ def _messages(sent: Routed, ranks: int) -> Floats:
     src, dst, delay = pairs[:3, moves]
     span = int(pairs[:2].max()) + 1
     _, first = np.unique((delay * span + src) * span + dst, return_index=True)
-    remote, most = load.remote[moves][first], np.zeros(2)
+    remote = load.remote[moves][first]
+    most = np.zeros(2)
     for end in (src[first], dst[first]):
         peers = np.bincount(end, minlength=ranks)[:ranks].max()
         most = np.maximum(most, peers * np.array([1, remote.mean() if len(remote) else 0]))

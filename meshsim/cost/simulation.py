@@ -64,7 +64,8 @@ class Simulation:
     @cached_property
     def link_loads(self) -> dict[tuple[Hashable, Hashable], float]:
         """The bytes that crossed from one graph node to another, for each link that was used."""
-        router, work = router_of(self._topology), self._work
+        router = router_of(self._topology)
+        work = self._work
         amounts = work.size * np.bincount(work.route, minlength=len(work.size))
         by_link = router.by_link(router.loads(self._routes, amounts))
         loads: dict[tuple[Hashable, Hashable], float] = {}
@@ -99,7 +100,8 @@ def simulate(
     """
     if not isinstance(schedule, Schedule):
         raise ScheduleError(f"simulate takes a Schedule, as from schedule(), not {schedule!r}.")
-    placement, size = place(on, axis), parse_size(nbytes)
+    placement = place(on, axis)
+    size = parse_size(nbytes)
     if schedule.ranks != placement.ranks:
         raise ScheduleError(f"{schedule} cannot run on groups of {placement.ranks:,} devices.")
     return simulation_of(schedule, size, placement, progress)
@@ -126,12 +128,14 @@ def simulation_of(
     overheads = _overheads_of(priced) if priced and priced.time else None
     work, nodes, routes = _work(schedule, size / schedule.chunks, placement, overheads)
     router = router_of(placement.topology)
-    bandwidth, launch = router.bandwidth, 0.0
+    bandwidth = router.bandwidth
+    launch = 0.0
     if priced and overheads:
         # What the estimate adds for ramping up and for local copies slows every link alike.
         at_full_speed = priced._option.price.per_byte[priced._cut] * size
         pace = at_full_speed / priced.bandwidth_term if priced.bandwidth_term > 0 else 1.0
-        bandwidth, launch = bandwidth * overheads.efficiency[router.kind] * pace, overheads.launch
+        bandwidth = bandwidth * overheads.efficiency[router.kind] * pace
+        launch = overheads.launch
     endpoints = len(placement.groups) * (schedule.ranks + schedule.switches)
     start, end = run_flows(work, routes, bandwidth, endpoints, progress, tick)
     start += launch
@@ -153,7 +157,8 @@ def _latencies(
     """By turn and pair. `own` is that of each pair's route, and `later` that of a later chunk."""
     first = own
     if overheads:
-        cost, later = waits.by_stage.T, later + overheads.chunk
+        cost = waits.by_stage.T
+        later = later + overheads.chunk
         local = cost[HOPS] - cost[REMOTE]
         first = (cost[WIRE] + overheads.hop * local + overheads.remote_hop * cost[REMOTE])[delay]
     elif waits.circles:
@@ -168,7 +173,9 @@ def _work(
     endpoints = placement.endpoints(schedule)
     slots = np.arange(endpoints.size).reshape(endpoints.shape).T
     none = np.empty(0, np.int64)
-    ends, counts, delays = [none.reshape(0, 2)], [none], []
+    ends = [none.reshape(0, 2)]
+    counts = [none]
+    delays = []
     for step in priced_steps(schedule):
         src, dst, delay, count = listed_pairs(step)
         ends.append(pairs_of(slots[src], slots[dst]))
@@ -179,7 +186,10 @@ def _work(
     routes = placement.routes(nodes)
 
     waits = routed_steps(schedule, placement)[1]
-    later, steps, used, latencies = quickest_hop(waits), [none], [none], [np.empty(0)]
+    later = quickest_hop(waits)
+    steps = [none]
+    used = [none]
+    latencies = [np.empty(0)]
     first_step = first_route = 0
     for step, delay, wait in zip(priced_steps(schedule), delays, waits, strict=True):
         mine = first_route + np.arange(len(delay))

@@ -71,9 +71,11 @@ def solve(candidates: Candidates, unknowns: Unknowns, progress: bool = False) ->
     order = -np.diff(np.eye(len(start))[list(rising)], axis=0) / _OUT_OF_ORDER
     measured = np.log([m.time for m in candidates.measurements])
     noise, weight = _weights(candidates.measurements)
-    places, rows = np.array(list(columns.values())), np.arange(len(measured))
+    places = np.array(list(columns.values()))
+    rows = np.arange(len(measured))
     firsts, case = _distinct(candidates, places)
-    priced, priced_places = candidates.of_rows(firsts), places[:, firsts]
+    priced = candidates.of_rows(firsts)
+    priced_places = places[:, firsts]
     bar = ProgressBar("fitting", len(_STAGES), progress)
     tries: list[Solution] = []
 
@@ -101,7 +103,8 @@ def solve(candidates: Candidates, unknowns: Unknowns, progress: bool = False) ->
         return np.vstack([slopes, pull, order * (order @ x > 0)[:, None]])
 
     def descend(stages: Sequence[tuple[float, float]]) -> Solution:
-        x, bounds = np.minimum(start, most), (start - 12, np.minimum(start + 12, most))
+        x = np.minimum(start, most)
+        bounds = (start - 12, np.minimum(start + 12, most))
         scale = 1 / np.abs(pull).max(axis=0)
         for stage in stages:
             found = least_squares(

@@ -74,9 +74,12 @@ def routed(step: Step, endpoints: Ints, placement: Placement) -> Routed:
 def _listed(pairs: Ints, endpoints: Ints, placement: Placement) -> StepLoad:
     src, dst, delay, count = pairs
     by_rank = np.ascontiguousarray(endpoints.T[:, placement.unlike_groups])
-    router, groups, stages = router_of(placement.topology), by_rank.shape[1], int(delay[-1]) + 1
+    router = router_of(placement.topology)
+    groups = by_rank.shape[1]
+    stages = int(delay[-1]) + 1
     bounds = np.searchsorted(delay, np.arange(stages + 1)) * groups
-    links, tally = (router.bandwidth, router.kind), new_tally(len(router.bandwidth))
+    links = (router.bandwidth, router.kind)
+    tally = new_tally(len(router.bandwidth))
     size = len(src) if router.batch is None else max(1, router.batch // groups)
     latency = np.empty(len(src))
 
@@ -92,7 +95,8 @@ def _listed(pairs: Ints, endpoints: Ints, placement: Placement) -> StepLoad:
 
     def peaks_within(bounds: Ints) -> tuple[Floats, Ints]:
         shape = (len(bounds) - 1, len(router.network.kind_names) or 1)
-        peaks, busiest = np.zeros(shape), np.zeros(shape, np.int64)
+        peaks = np.zeros(shape)
+        busiest = np.zeros(shape, np.int64)
         for routes, amounts, done in kept or batches():
             stage_peaks(routes, amounts, bounds - done, *links, tally, peaks, busiest)
         return peaks, busiest

@@ -14,7 +14,8 @@ def twins(present: Ints, ranks: int) -> Ints:
     everyone = np.arange(ranks)
     if len(present) == ranks:
         return everyone
-    twin, fewest = np.full(ranks, present[0]), np.full(ranks, np.inf)
+    twin = np.full(ranks, present[0])
+    fewest = np.full(ranks, np.inf)
     for rank in present:
         differing = np.bitwise_count(everyone ^ rank)
         twin[differing < fewest] = rank
@@ -28,7 +29,8 @@ def groups_like(members: Ints, twin: Ints) -> Ints:
     >>> groups_like(np.array([0, 2]), twins(np.array([0]), 8)).tolist()
     [[0, 2], [1, 3], [4, 6], [5, 7]]
     """
-    offsets, groups = members - members.min(), [members]
+    offsets = members - members.min()
+    groups = [members]
     is_free = np.isin(twin, members) & (twin != np.arange(len(twin)))
     is_free[members] = False
     for first in np.flatnonzero(is_free[: len(twin) - offsets.max()]).tolist():

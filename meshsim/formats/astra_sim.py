@@ -43,7 +43,8 @@ def _columns(document: Any) -> list[list[Any]]:
 
 
 def _build(blocks: list[str], counts: list[int], links: list[Cable], name: str) -> Topology:
-    is_torus, size = set(blocks) == {"ring"}, device_count(math.prod(counts))
+    is_torus = set(blocks) == {"ring"}
+    size = device_count(math.prod(counts))
     has_hosts = len(blocks) > 1 and not is_torus
     wiring = Wiring(size, host=np.arange(size) // counts[0] if has_hosts else -1)
     grid = wiring.devices.reshape(counts[::-1])  # the first dimension is the fastest

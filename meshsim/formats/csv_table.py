@@ -58,10 +58,8 @@ def _records(path: str) -> Iterator[tuple[int, dict[str, str]]]:
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:
-            cells, line = (
-                [cell.strip(" \t\u00a0\u200b\ufeff") for cell in row],
-                start + reader.line_num,
-            )
+            cells = [cell.strip(" \t\u00a0\u200b\ufeff") for cell in row]
+            line = start + reader.line_num
             if (
                 not "".join(cells).strip("-:")  # empty, or the rule of a table in Markdown
                 or cells[0].startswith(("#", "```"))

@@ -8,7 +8,8 @@ from meshsim.formats.nccl_log import ITEM_BYTES, Row, Run
 
 def run_of(document: dict[str, Any]) -> Run:
     """A row's "line" is its place among the results. Raises whatever a malformed document does."""
-    config, program = document["config"], PurePosixPath(document["args"][0]).name
+    config = document["config"]
+    program = PurePosixPath(document["args"][0]).name
     run = Run(1, program.partition("_perf")[0] if "_perf" in program else None)
     settings = dict(each.partition("=")[::2] for each in document.get("env", ()))
     run.forced, run.fused = settings.get("NCCL_ALGO"), int(config.get("aggregated_iterations", 1))

@@ -80,7 +80,9 @@ class _Shell:
                 self._once = found[2]
 
     def take(self) -> str | None:
-        once, self._once, self._has_run_a_command = self._once, None, False
+        once = self._once
+        self._once = None
+        self._has_run_a_command = False
         return self._exported if once is None else once
 
 
@@ -129,11 +131,15 @@ def _plain(line: str) -> str:
 
 
 def split_runs(lines: Iterable[tuple[int, str]]) -> list[Run]:
-    runs, hosts, shell = [Run(1)], set[str](), _Shell()
+    runs = [Run(1)]
+    hosts = set[str]()
+    shell = _Shell()
     for number, raw in lines:
-        run, line = runs[-1], _plain(_without_debug(raw, hosts))
+        run = runs[-1]
+        line = _plain(_without_debug(raw, hosts))
         program, rank = _PROGRAM.search(line), _RANK.search(line)
-        header, halves = _HEADER.search(line), re.findall("out-of-place|in-place", line)
+        header = _HEADER.search(line)
+        halves = re.findall("out-of-place|in-place", line)
         shell.read(raw, is_command=bool(program) and "Collective test" not in line)
         if program and "concluded" in line:
             run.program = run.program or program[1]
@@ -159,7 +165,8 @@ def split_runs(lines: Iterable[tuple[int, str]]) -> list[Run]:
                 run.split |= int(rank[2] or 0) > 0
                 hosts.add(rank[3])
             if header:
-                run.times_launches, run.width = "cputime" in line, 16 if "i_min" in line else 8
+                run.times_launches = "cputime" in line
+                run.width = 16 if "i_min" in line else 8
             run.program = program[1] if program else run.program
             run.halves, run.has_header = tuple(halves) or run.halves, run.has_header or bool(header)
         elif unit := _UNIT.search(line):

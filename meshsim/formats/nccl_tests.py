@@ -79,7 +79,8 @@ def _timings(path: str, run: Run, skip_bad_rows: bool) -> list[Timing]:
             fault = "its times are cputime, which is only the time to launch. Run without -C"
         refuse(run.rows[0].line, fault)
         return []
-    rows, timings = [row for row in run.rows if row.size or not row.dtype], []
+    rows = [row for row in run.rows if row.size or not row.dtype]
+    timings = []
     for row in rows:
         try:
             timings.append(_timing(row, run))
@@ -111,7 +112,8 @@ def _shape(where: str, run: Run) -> tuple[int, int]:
 
 def _fits(collective: str, ranks: int, timing: Timing) -> bool:
     """Whether the size, count and bus bandwidth are those of this collective."""
-    row, parts = timing.row, ranks if collective in PARTITIONED else 1
+    row = timing.row
+    parts = ranks if collective in PARTITIONED else 1
     factor = timing.bus_factor
     sized = row.size == row.count * ITEM_BYTES[str(row.dtype)] * parts
     return sized and (factor is None or abs(factor - bus_factor(collective, ranks)) < 0.02)
@@ -198,7 +200,8 @@ def read_nccl_tests(
         None if count is None else whole_number(count, what, FormatError)
         for what, count in (("nodes", nodes), ("devices_per_node", devices_per_node))
     ]
-    runs, measurements = _runs(path), []
+    runs = _runs(path)
+    measurements = []
     for run in runs:
         if not (timings := _timings(str(path), run, skip_bad_rows)):
             continue

@@ -32,13 +32,12 @@ _AMD = "0x1002"
 def _listed_links(gpus: list[Item], notes: Notes) -> tuple[Ints, Ints]:
     """Between each two GPUs; and from each to the NVLink switches, which act as one."""
     place = {gpu.bus: i for i, gpu in enumerate(gpus)}
-    direct, switched = np.zeros((len(gpus), len(gpus)), np.int64), np.zeros(len(gpus), np.int64)
+    direct = np.zeros((len(gpus), len(gpus)), np.int64)
+    switched = np.zeros(len(gpus), np.int64)
     for i, gpu in enumerate(gpus):
         for link in (each for each in gpu.element if each.tag in ("nvlink", "xgmi")):
-            count, peer = (
-                number_of(link, "count", 0, _MOST_LINKS),
-                place.get(bus_id(link.get("target"))),
-            )
+            count = number_of(link, "count", 0, _MOST_LINKS)
+            peer = place.get(bus_id(link.get("target")))
             if peer is not None and peer != i:
                 direct[i, peer] += count
             elif link.get("tclass") == _NVSWITCH_CLASS:
@@ -93,7 +92,9 @@ class _Trees:
     """Turns items into parts. `names` has the GPUs and the NICs that are in use."""
 
     def __init__(self, names: dict[Item, int | str], speeds: dict[str, float], slot: float) -> None:
-        self._names, self._speeds, self._slot = names, speeds, slot
+        self._names = names
+        self._speeds = speeds
+        self._slot = slot
         self._numbers = itertools.count()
         self.has_guessed = False
 
@@ -142,7 +143,9 @@ def read_nccl_topology(
     result's `notes`. Raises FormatError if the file is damaged, declares entities, or has no GPU.
     docs/clusters.md has an example.
     """
-    host, nodes, notes = read_tree(path), device_count(nodes, "nodes"), Notes(path)
+    host = read_tree(path)
+    nodes = device_count(nodes, "nodes")
+    notes = Notes(path)
     listed = _named_nics(host)
     used = nics_in_use(str(path), list(listed), nics, nodes)
     only = None if pcie_bandwidth is None else bandwidth_of(pcie_bandwidth, "pcie_bandwidth")
@@ -162,7 +165,8 @@ def read_nccl_topology(
 
     names: dict[Item, int | str] = {gpu: i for i, gpu in enumerate(gpus)}
     trees = _Trees(names | {listed[name]: name for name in used if listed}, speeds, slot)
-    sockets, between = list(trees.parts(host.below, only)), slot
+    sockets = list(trees.parts(host.below, only))
+    between = slot
     if trees.has_guessed:
         notes.assume("PCIe links that have no speed hold nothing back", "pcie_bandwidth")
     if len(sockets) > 1:

@@ -60,7 +60,9 @@ def _items(parent: "Element", described: set[str], depth: int) -> Iterator[Item]
             yield from (Item("nic", port) for port in ports)
         if element.tag != "pci":
             continue
-        bus, link, kind = bus_id(element.get("busid")), _link(element), element.get("class", "")
+        bus = bus_id(element.get("busid"))
+        link = _link(element)
+        kind = element.get("class", "")
         below = list(_items(element, described, depth + 1))
         if (gpu := element.find("gpu")) is not None:
             yield Item("gpu", gpu, bus, link)
@@ -75,7 +77,8 @@ def _items(parent: "Element", described: set[str], depth: int) -> Iterator[Item]
 def read_tree(path: str | os.PathLike[str]) -> Item:
     """The host, with its sockets below it."""
     system = read_xml(path, "system", "a topology of NCCL", MAX_FILE_BYTES)
-    cpus, described = system.findall("cpu"), {element.tag for element in system.iter()}
+    cpus = system.findall("cpu")
+    described = {element.tag for element in system.iter()}
     try:
         if len(hosts := {cpu.get("host_hash") for cpu in cpus} - {None}) > 1:
             raise FormatError(

@@ -26,7 +26,8 @@ def _is_switched(where: str, counts: Ints, is_whole: bool, stated: bool | None) 
 
     `counts` is of the GPUs that NVLink joins, which are all of them if it `is_whole`.
     """
-    n, own = len(counts), counts.max(axis=1)
+    n = len(counts)
+    own = counts.max(axis=1)
     # Through a switch, two GPUs have as many links as the one of them that has fewer.
     fits = (counts == np.minimum.outer(own, own))[~np.eye(n, dtype=bool)].all()
     if stated and not fits:
@@ -51,7 +52,8 @@ def _nvlinks(where: str, matrix: Matrix, stated: bool | None) -> tuple[Ints, lis
     counts = np.array([[int(c[2:]) if c.startswith("NV") else 0 for c in row] for row in cells])
     if stated and not counts.any():
         raise FormatError(f"{where}: with nvswitch=True, each two GPUs must have the same NV#.")
-    island, switches = joined(np.arange(len(counts)), *np.nonzero(counts)), []
+    island = joined(np.arange(len(counts)), *np.nonzero(counts))
+    switches = []
     for number in np.flatnonzero(np.bincount(island) > 1):
         inside = island == number
         if _is_switched(where, counts[np.ix_(inside, inside)], bool(inside.all()), stated):
@@ -81,8 +83,11 @@ def read_nvidia_smi(
 
     A GPU that has lost links to its NVLink switch is named in a warning, and in `notes`.
     """
-    matrix, nodes, notes = read_matrix(path), device_count(nodes, "nodes"), Notes(path)
-    where, pcie = f"{path}, line {matrix.line}", bandwidth_of(pcie_bandwidth, "pcie_bandwidth")
+    matrix = read_matrix(path)
+    nodes = device_count(nodes, "nodes")
+    notes = Notes(path)
+    where = f"{path}, line {matrix.line}"
+    pcie = bandwidth_of(pcie_bandwidth, "pcie_bandwidth")
     between = pcie_bandwidth if socket_bandwidth is None else socket_bandwidth
     used = nics_in_use(where, matrix.nics, nics, nodes)
     direct, switches = _nvlinks(where, matrix, nvswitch)

@@ -37,7 +37,8 @@ def sockets_of(ends: Sequence[int | str], level: Level, bandwidth: float) -> lis
     for depth, name in enumerate(PCIE_LEVELS[:-1]):
         clusters: list[list[_Branch]] = []
         for branch in branches:
-            joined, apart = [branch], []
+            joined = [branch]
+            apart = []
             for cluster in clusters:
                 if any(levels(branch, other) & {*PCIE_LEVELS[: depth + 1]} for other in cluster):
                     joined = cluster + joined

@@ -84,7 +84,8 @@ def _read_tables(path: str) -> _Tables:
     cells: dict[str, list[list[str]]] = {}
     names: list[str] = []
     for title, lines in (section for section in sections if all(section)):
-        table, names = _square(path, title, lines), names or lines[0][1]
+        table = _square(path, title, lines)
+        names = names or lines[0][1]
         if cells.setdefault(title, table) != table or lines[0][1] != names:
             raise FormatError(
                 f"{path}, line {lines[0][0]}: this {title} table does not match those above. Keep "
@@ -96,7 +97,8 @@ def _read_tables(path: str) -> _Tables:
 
 
 def _direct_links(path: str, tables: _Tables) -> Ints:
-    is_xgmi, weight = np.array(tables.cells["link type"]) == "XGMI", tables.numbers("weight")
+    is_xgmi = np.array(tables.cells["link type"]) == "XGMI"
+    weight = tables.numbers("weight")
     direct = is_xgmi & (np.maximum(weight, weight.T) <= _ONE_XGMI_HOP)
     for gpu in np.flatnonzero(is_xgmi.any(axis=1) & ~direct.any(axis=1)):
         raise FormatError(
@@ -130,7 +132,9 @@ def read_rocm_smi(
     and in the result's `notes`. Raises FormatError if a table is missing or damaged.
     docs/clusters.md has an example.
     """
-    tables, nodes, notes = _read_tables(str(path)), device_count(nodes, "nodes"), Notes(path)
+    tables = _read_tables(str(path))
+    nodes = device_count(nodes, "nodes")
+    notes = Notes(path)
     direct = _direct_links(str(path), tables)
     is_mi300 = direct.sum(axis=1).max() > 4
     link, slot = (_XGMI_OF_MI300, _PCIE_OF_MI300) if is_mi300 else (_XGMI_OF_MI200, _PCIE_OF_MI200)
@@ -146,7 +150,8 @@ def read_rocm_smi(
             return None
         return "SYS" if int(tables.cells["hops"][i][j]) >= _HOPS_ACROSS_SOCKETS else "NODE"
 
-    sockets, between = sockets_of(range(len(direct)), level, slot), slot
+    sockets = sockets_of(range(len(direct)), level, slot)
+    between = slot
     if len(sockets) > 1:
         between = notes.bandwidth(socket_bandwidth, "socket_bandwidth", slot, "out of a socket")
     if nics is None and nodes > 1:

@@ -45,7 +45,8 @@ def _statements(path: str | os.PathLike[str]) -> Iterator[tuple[str, dict[str, s
 
 
 def _entries(where: str, text: str) -> dict[str, str]:
-    entries, at = {}, 0
+    entries = {}
+    at = 0
     while at < len(text):
         if not (found := _ENTRY.match(text, at)):
             raise FormatError(f"{where}: expected Key=value, not {text[at:].strip()[:40]!r}.")
@@ -66,7 +67,9 @@ def _entries(where: str, text: str) -> dict[str, str]:
 
 def _read_switches(path: str | os.PathLike[str], notes: Notes) -> dict[str, Switch]:
     switches: dict[str, Switch] = {}
-    kinds, sizes, room = set(), [], MAX_DEVICES
+    kinds = set()
+    sizes = []
+    room = MAX_DEVICES
     for where, entries in _statements(path):
         kind, name = next(iter(entries.items()))
         kinds.add(kind == "switchname")
@@ -184,7 +187,8 @@ def read_slurm_topology(
     on a node list. The file has no bandwidths, so what is assumed is named in a warning and in
     `notes`. Raises FormatError if the file is damaged. docs/clusters.md has an example.
     """
-    design, notes = machines.machine(machine), Notes(path)
+    design = machines.machine(machine)
+    notes = Notes(path)
     switches = _read_switches(path, notes)
     node, network = design.node_and_fabric(devices_per_node, nics_per_node, nic_bandwidth)
     heights = _heights(path, switches)

@@ -36,7 +36,8 @@ def _read_one(path: str, start: int, columns: list[str], lines: list[tuple[int, 
         first = next((i for i, word in enumerate(words) if _CELL.fullmatch(word)), 0)
         if not first or "=" in words:  # not a row, or the legend
             continue
-        name, row = words[first - 1], list(itertools.takewhile(_CELL.fullmatch, words[first:]))
+        name = words[first - 1]
+        row = list(itertools.takewhile(_CELL.fullmatch, words[first:]))
         where = f"{path}, line {number}"
         if len(row) < len(columns):
             raise FormatError(
@@ -75,7 +76,8 @@ def _columns(words: list[str]) -> list[str]:
 
 
 def read_matrix(path: str | os.PathLike[str]) -> Matrix:
-    lines, headers = read_lines(path), []
+    lines = read_lines(path)
+    headers = []
     for index, (_, line) in enumerate(lines):
         if columns := _columns(words_of(line)):
             headers.append((index, columns))

@@ -36,7 +36,8 @@ def _itemsize(dtype: str) -> float:
 
 def weight_bytes(service: Service, plan: Parallelism, layer: Layer) -> int:
     """Of one layer on one device. Its router, norms and biases keep 16 bits."""
-    model, mlp = service.model, layer.mlp
+    model = service.model
+    mlp = layer.mlp
     matrices = layer.attention.matrices(model.hidden, plan.tp)
     matrices += mlp.matrices(model.hidden, plan.tp)[isinstance(mlp, Experts) :]
     dense = sum(each.inputs * each.outputs for each in matrices)
@@ -62,7 +63,8 @@ def cache_bytes(service: Service, plan: Parallelism, layer: Layer, tokens: int) 
 
 def workspace_bytes(service: Service, plan: Parallelism) -> int:
     """A layer's input, its norm and its result, and the widest of what it works out on the way."""
-    model, widths = service.model, []
+    model = service.model
+    widths = []
     for layer in distinct_layers(model):
         matrices = layer.attention.matrices(model.hidden, plan.tp)
         widths += [each.outputs for each in matrices + layer.mlp.matrices(model.hidden, plan.tp)]

@@ -18,7 +18,8 @@ from meshsim.workloads.pricing import estimate_of
 class EngineRanks(Ranks):
     def legs(self, transfer: Transfer) -> list[Leg]:
         """The engine's all-reduce reads its peers' memory, so it needs them in one domain."""
-        legs, algorithm = super().legs(transfer), self.software.small_all_reduce
+        legs = super().legs(transfer)
+        algorithm = self.software.small_all_reduce
         if algorithm and transfer[:2] == ("tp", "all_reduce") and self._is_inside("tp"):
             own = legs[0]._replace(action=replace(legs[0].action, algorithm=algorithm))
             return [min(legs[0], own, key=self.seconds)]
@@ -53,7 +54,8 @@ class EngineRanks(Ranks):
 
     def _is_switched(self) -> bool:
         """Whether every device has one like bundle of NVLinks, and that leads to a switch."""
-        network, devices = network_of(self.allocation.topology), self.allocation.topology.size
+        network = network_of(self.allocation.topology)
+        devices = self.allocation.topology.size
         own = network.is_kind("nvlink") & (network.tail < devices)
         is_even = own.sum() == devices and not np.ptp(network.bandwidth[own])
         return bool(is_even and network.head[own].min() >= devices)

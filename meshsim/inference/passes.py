@@ -57,12 +57,12 @@ def experts_touched(block: Experts, tokens: float) -> float:
 
 class Forward:
     def __init__(self, service: Service, plan: Parallelism, batch: Batch) -> None:
-        self._service, self._plan, self._batch = service, plan, batch
-        self._software, self._hidden, self._tokens = (
-            service.software,
-            service.model.hidden,
-            batch.tokens,
-        )
+        self._service = service
+        self._plan = plan
+        self._batch = batch
+        self._software = service.software
+        self._hidden = service.model.hidden
+        self._tokens = batch.tokens
         self._sum = Transfer("tp", "all_reduce", HALF * batch.tokens * self._hidden)
 
     def embedding(self) -> Items:
@@ -90,7 +90,8 @@ class Forward:
 
     def head(self) -> Items:
         """Only the last token of each request needs its logits."""
-        requests, words = self._batch.requests, -(-self._service.model.vocab // self._plan.tp)
+        requests = self._batch.requests
+        words = -(-self._service.model.vocab // self._plan.tp)
         yield from self._linear(Matrix(self._hidden, words), requests, "bfloat16")
         yield Transfer("tp", "all_gather", HALF * requests * words * self._plan.tp)
         yield self._moving((HALF + FLOAT) * requests * words * self._plan.tp)  # sampling
@@ -102,7 +103,8 @@ class Forward:
 
     def _linear(self, matrix: Matrix, rows: int, dtype: str, experts: int = 0) -> Items:
         """`rows` for each of so many `experts`, or for a dense matrix."""
-        device, copies = self._service.allocation.device, max(1, experts)
+        device = self._service.allocation.device
+        copies = max(1, experts)
         is_native = BITS[dtype] < 16 and rate_of(dtype, device).dtype == dtype
         if is_native:
             moved = copies * rows * matrix.inputs * (HALF + BITS[dtype] / 8)
@@ -126,7 +128,8 @@ class Forward:
         )
 
     def _grouped(self, block: GroupedAttention) -> Items:
-        heads, kv_heads = block.heads // self._plan.tp, block.local_kv_heads(self._plan.tp)
+        heads = block.heads // self._plan.tp
+        kv_heads = block.local_kv_heads(self._plan.tp)
         # Positions, and the write to the cache; before that, any norms.
         rotate = self._moving(2 * HALF * self._tokens * (heads + 2 * kv_heads) * block.head_dim)
         yield from [rotate] * (1 + bool(block.norms))
@@ -136,7 +139,8 @@ class Forward:
         )
 
     def _latent(self, block: LatentAttention) -> Items:
-        heads, cached = block.heads // self._plan.tp, block.kv_rank + block.rope_dim
+        heads = block.heads // self._plan.tp
+        cached = block.kv_rank + block.rope_dim
         yield self._moving(2 * HALF * self._tokens * (block.query_rank + cached))  # norms
         yield self._moving(2 * HALF * self._tokens * heads * 2 * block.head_dim)  # positions
         if self._batch.new > 1:
@@ -163,7 +167,8 @@ class Forward:
 
     def _experts(self, block: Experts) -> Items:
         """A group of tp has all its tokens on every device, so they travel only if ep is wider."""
-        plan, hidden = self._plan, self._hidden
+        plan = self._plan
+        hidden = self._hidden
         replicas = max(1, plan.ep * expert_tp_of(plan) // plan.tp)
         offered = max(self._tokens, self._tokens * replicas * self._batch.filled)
         touched = math.ceil(block.count // plan.ep * experts_touched(block, offered) - 1e-9)

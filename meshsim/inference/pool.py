@@ -37,11 +37,9 @@ class Part(NamedTuple):
 
 class Pool:
     def __init__(self, service: Service, plan: Parallelism, allocation: Allocation) -> None:
-        self.service, self.plan, self.ranks = (
-            service,
-            plan,
-            EngineRanks(plan, allocation, service.software),
-        )
+        self.service = service
+        self.plan = plan
+        self.ranks = EngineRanks(plan, allocation, service.software)
         model = service.model
         kinds = iter(layer_kinds(model))
         # By stage, its parts in order. The embedding is part 0, and the head the last.
@@ -57,7 +55,8 @@ class Pool:
         return Pool, (self.service, self.plan, self.ranks.allocation)
 
     def parts(self, batch: Batch) -> list[Part]:
-        forward, software = Forward(self.service, self.plan, batch), self.service.software
+        forward = Forward(self.service, self.plan, batch)
+        software = self.service.software
         sizes = group_sizes(self.plan)
 
         def part(items: Items, routes: bool = False) -> Part:
@@ -88,7 +87,8 @@ class Pool:
 
     def factor_of(self, work: PricedKernel) -> tuple[float, float]:
         """A kernel's estimate, and the factor on it. No engine beats the data sheet."""
-        device, kernel = self.service.allocation.device, work.kernel
+        device = self.service.allocation.device
+        kernel = work.kernel
         estimate = seconds(kernel, device, sustained=True)
         if work.factor >= 1:
             return estimate, work.factor
@@ -97,7 +97,8 @@ class Pool:
 
     def limit_of(self, work: PricedKernel) -> str:
         """What a kernel's time is counted under: what it reads, unless its arithmetic is longer."""
-        device, kernel = self.service.allocation.device, work.kernel
+        device = self.service.allocation.device
+        kernel = work.kernel
         is_busy = arithmetic_seconds(kernel, device) > memory_seconds(kernel.nbytes, device)
         return "arithmetic" if is_busy else work.reads
 
@@ -106,7 +107,8 @@ class Pool:
 
     @cached_property
     def _weights(self) -> list[int]:
-        model, plan = self.service.model, self.plan
+        model = self.service.model
+        plan = self.plan
         head = head_parameters(model, plan.tp) - (
             model.tied and plan.pp == 1
         ) * vocabulary_parameters(model, plan.tp)

@@ -14,7 +14,8 @@ _FOR_TRAINING = (
 
 def basis(loop: Loop, asked: Parallelism) -> str:
     service, plan = loop.pool.service, loop.pool.plan
-    device, software = service.allocation.device, service.software
+    device = service.allocation.device
+    software = service.software
     doubts = {
         f"serving on {device.name}": not (device.constants and device.name in _CHECKED),
         f"the software {software.name}": software not in ENGINES,

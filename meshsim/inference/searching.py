@@ -24,7 +24,8 @@ from meshsim.topology import Topology
 from meshsim.units import Quantity, parse_time
 
 _MOST_TASKS = 32  # each carries the topology to its worker
-_USUAL_TP, _USUAL_PP = 16, (1, 2, 4, 8)
+_USUAL_TP = 16
+_USUAL_PP = (1, 2, 4, 8)
 _CLOSE_ENOUGH = 1.03  # to the highest concurrency that meets the limits
 
 
@@ -90,7 +91,10 @@ def _limit(given: Quantity | None, what: str) -> float:
 
 
 def _plans(service: Service, given: Mapping[str, list[Any]]) -> list[Parallelism]:
-    model, allocation, plans, reasons = service.model, service.allocation, [], []
+    model = service.model
+    allocation = service.allocation
+    plans = []
+    reasons = []
     sizes = itertools.product(
         given.get("tp", [n for n in divisors(model.heads) if n <= _USUAL_TP]),
         given.get("pp", _USUAL_PP),
@@ -135,7 +139,9 @@ def _point(plan: Parallelism, pool: Pool, concurrency: int) -> Serving:
 def _ladder(plan: Parallelism, pool: Pool, limits: Limits) -> Iterator[Serving]:
     """Double the requests of a replica until memory or a limit stops that, and then close in."""
     room = pool.room(pool.service.input_len + pool.service.output_len)
-    most, good, bad = max(1, min(room, MAX_CONCURRENCY // plan.dp)), 0, None
+    most = max(1, min(room, MAX_CONCURRENCY // plan.dp))
+    good = 0
+    bad = None
     while good < most and (bad is None or bad > max(good + 1, good * _CLOSE_ENOUGH)):
         requests = min(most, max(1, 2 * good)) if bad is None else (good + bad) // 2
         yield (point := _point(plan, pool, requests * plan.dp))

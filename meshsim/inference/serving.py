@@ -82,7 +82,8 @@ class Serving:
     @property
     def max_concurrency(self) -> int:
         """The most requests that fit, each at its full length. It is 0 if not even one does."""
-        loop, service = self._loop, self._service
+        loop = self._loop
+        service = self._service
         most = self.plan.dp * loop.pool.room(service.input_len + service.output_len)
         if loop.separate:
             room = loop.separate.room(service.input_len)
@@ -131,7 +132,8 @@ class Serving:
 
     def explain(self) -> str:
         """Where the time and the memory go."""
-        separate, step = self._loop.separate, self.decode.time
+        separate = self._loop.separate
+        step = self.decode.time
         where = f"on {self.plan.devices:,} of {self._service.topology.size:,} devices"
         user = f"{self.tokens_per_second_per_user:,.1f} tokens a second for each user"
         gpu = f"{self.tokens_per_second_per_gpu:,.0f} for each GPU"
@@ -235,7 +237,8 @@ def _apart(
 ) -> Loop:
     """Decoding takes its devices first, and prefill those that come next."""
     plan, other = (service.checked(each, service.allocation) for each in (plan, other))
-    needed, count = plan.devices + other.devices, len(allocation.devices)
+    needed = plan.devices + other.devices
+    count = len(allocation.devices)
     if needed > count or (allocation.chosen and needed < count):
         limit = "ranks lists" if allocation.chosen else f"{allocation.topology.name} has"
         raise ShardingError(

@@ -39,14 +39,16 @@ class Loop:
     @property
     def decoding(self) -> Batch:
         """One for each stage is under way. The mean request is half way through its output."""
-        service, requests = self.pool.service, -(-self._requests(self.pool) // self._microbatches)
+        service = self.pool.service
+        requests = -(-self._requests(self.pool) // self._microbatches)
         context = service.input_len + (service.output_len + 1) // 2
         return Batch(requests, 1, context, self._filled(self.pool))
 
     @property
     def prefilling(self) -> Batch:
         """Short prompts are taken several at a time."""
-        pool, tokens = self.prefiller, self.pool.service.input_len
+        pool = self.prefiller
+        tokens = self.pool.service.input_len
         together = max(1, pool.service.software.prefill_tokens // tokens)
         return Batch(min(together, self._requests(pool)), tokens, tokens, self._filled(pool))
 
@@ -58,7 +60,8 @@ class Loop:
         return self.pool.held(self._requests(self.pool), service.input_len + service.output_len)
 
     def figures(self, prefill: Timing, decode: Timing) -> Figures:
-        service, prompts = self.pool.service, self.prefilling.requests
+        service = self.pool.service
+        prompts = self.prefilling.requests
         # A token goes through every stage, and each stage must get through every microbatch.
         step = max(decode.whole, self._microbatches * decode.stage)
         later = service.output_len - 1
@@ -66,7 +69,8 @@ class Loop:
             # Requests queue for prefill and for the links, if either cannot keep up.
             lanes = min(self.separate.plan.dp, self.pool.plan.dp)
             turn = max(prefill.stage / self.separate.plan.dp, prefill.transfer / lanes) / prompts
-            ttft, tpot = max(prefill.whole, self.concurrency * turn - later * step), step
+            ttft = max(prefill.whole, self.concurrency * turn - later * step)
+            tpot = step
         else:
             # While one request lasts, each of the others on its replica is prefilled once.
             others = (self._requests(self.pool) - 1) * prefill.stage / prompts

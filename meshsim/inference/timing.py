@@ -37,7 +37,8 @@ def _at_work(trace: Trace, device: int) -> float:
 
 
 def screened(pool: Pool, batch: Batch, is_prefill: bool) -> Timing:
-    parts, software = pool.parts(batch), pool.service.software
+    parts = pool.parts(batch)
+    software = pool.service.software
     each = [_seconds(pool, part) for part in parts]
     stages = [sum(each[part] * n for part, n in counts.items()) for counts in pool.counts]
     sends = (len(stages) - 1) * _transfer(pool, pool.send(batch)) if len(stages) > 1 else 0.0

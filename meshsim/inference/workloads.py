@@ -24,9 +24,11 @@ def decode(pool: Pool, batch: Batch, held: list[Memory]) -> Workload:
 
 def prefill(pool: Pool, batch: Batch, held: list[Memory], to: Pool | None = None) -> Workload:
     """It takes at least as long as the host needs to issue it. The cache then goes `to` a pool."""
-    wait, parts = float(pool.service.software.request_time), pool.parts(batch)
+    wait = float(pool.service.software.request_time)
+    parts = pool.parts(batch)
     sheet = _begun(pool, held, wait)
-    last, issued = sheet.stages[-1], wait + pool.issuing(parts)
+    last = sheet.stages[-1]
+    issued = wait + pool.issuing(parts)
     host = sheet.draft.add(DELAY, issued, last, "", "held up by the host")
     _run(sheet, pool, batch, parts)
     sheet.draft.add(DELAY, 0.0, last, COMPUTE_STREAM, "", [host])
@@ -79,7 +81,8 @@ def _rounds(source: Pool, target: Pool, stage: int) -> list[Ints]:
         pool.ranks.along(("pp", "dp", "ep", "tp")).reshape(pool.plan.pp, pool.plan.dp, pool.plan.tp)
         for pool in (source, target)
     )
-    replicas, tp = min(source.plan.dp, target.plan.dp), target.plan.tp
+    replicas = min(source.plan.dp, target.plan.dp)
+    tp = target.plan.tp
     places = np.arange(tp) * source.plan.tp // tp
     sending = senders[((stage + 1) * source.plan.pp - 1) // target.plan.pp, :replicas, :][:, places]
     pairs = np.stack([sending, source.plan.devices + receivers[stage, :replicas]], axis=-1)

@@ -76,7 +76,8 @@ class MeshsimCollective(Collective):
 
     def reduce(self, tensor: Tensor, dst: int = 0, op: Any = "sum") -> Tensor:
         if self.world_size != 1:
-            root, x = self._position(dst), array_of(tensor)
+            root = self._position(dst)
+            x = array_of(tensor)
             self._comm.reduce(x, root, self._convert_to_native_op(op), out=x)
         return tensor
 

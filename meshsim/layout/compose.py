@@ -89,7 +89,8 @@ def _split_at_carries(mode: Mode, radix: list[Mode]) -> list[Mode]:
             run = place // step
             if 1 < run < extent and extent % run == 0:
                 pieces.insert(0, (run, step))
-                extent, step = extent // run, place
+                extent = extent // run
+                step = place
     return [(extent, step), *pieces]
 
 
@@ -114,7 +115,8 @@ def _fit_to_values(outer: Layout, inner: Layout, radix: list[Mode]) -> list[Layo
         return np.asarray(_evaluate(radix, indices_of(layout, dtype)))
 
     leaves = [_read_modes(values(Layout(*mode))) for mode in modes_of(inner)]
-    wanted, found = values(inner), indices_of(make_layout(leaves), dtype)
+    wanted = values(inner)
+    found = indices_of(make_layout(leaves), dtype)
     if len(wrong := np.flatnonzero(wanted != found)):
         at = int(wrong[0])
         raise LayoutError(

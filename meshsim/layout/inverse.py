@@ -118,9 +118,11 @@ def _invert_with_complement(layout: Layout) -> Layout:
 def _invert_by_digits(layout: Layout) -> Layout:
     """Read an index as a number whose places are the strides: each digit is a coordinate."""
     digits: list[Mode] = []
-    place, step_of_place = 1, 0
+    place = 1
+    step_of_place = 0
     for stride, _, step in _by_stride(layout):
         base = stride // place
         digits.insert(0, (base, step_of_place))
-        place, step_of_place = place * base, step
+        place = place * base
+        step_of_place = step
     return merge_modes([(max(2, -(-layout.cosize() // place)), step_of_place), *digits])

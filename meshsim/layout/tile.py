@@ -67,7 +67,8 @@ def logical_product(layout: Layout, tiler: Profile) -> Layout:
     except LayoutError:
         # Its modes interleave. Copies still fit below its finest step, and past its end.
         finest = math.gcd(*(stride for extent, stride in modes_of(layout) if extent > 1)) or 1
-        filling, period = [(finest, 1)], layout.cosize() - 1 + finest
+        filling = [(finest, 1)]
+        period = layout.cosize() - 1 + finest
     repeats = max(
         -(-layout.size() * places.cosize() // period),
         -(-places.cosize() // merge_modes(filling).size()),  # more, if some gaps stay open

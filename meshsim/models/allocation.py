@@ -23,10 +23,12 @@ class Allocation:
             raise TopologyError(
                 f"topology must be a Topology, as from hardware(), not {topology!r}."
             )
-        self.topology, self.chosen = topology, None if ranks is None else _checked(ranks, topology)
+        self.topology = topology
+        self.chosen = None if ranks is None else _checked(ranks, topology)
         self.devices = np.arange(topology.size) if self.chosen is None else np.array(self.chosen)
         network = network_of(topology)
-        self.domain, types = network.domain, network.device_type[self.devices]
+        self.domain = network.domain
+        types = network.device_type[self.devices]
         first, other = self.devices[[0, int(np.argmax(types != types[0]))]].tolist()
         if other != first:
             names = " and ".join(topology.device_type(rank).name for rank in (first, other))
@@ -34,7 +36,8 @@ class Allocation:
                 f"a step needs devices of one type, and {topology.name} has {names}."
             )
         self.device: DeviceType = topology.device_type(first)
-        self.capacity, rates = self.device.memory or 0, {"bfloat16", "float16"}
+        self.capacity = self.device.memory or 0
+        rates = {"bfloat16", "float16"}
         if not (rates & set(self.device.flops) and self.capacity and self.device.memory_bandwidth):
             raise TopologyError(
                 f"a step needs the memory, memory bandwidth and 16-bit FLOP/s of the "
@@ -75,7 +78,8 @@ class Allocation:
 
     def packed(self, count: int, blocks: tuple[int, ...]) -> Ints:
         """Take whole blocks from each domain, the largest first, and then what is left over."""
-        pool, taken = self.devices[np.argsort(self.domain[self.devices], kind="stable")], []
+        pool = self.devices[np.argsort(self.domain[self.devices], kind="stable")]
+        taken = []
         for block in blocks:
             _, first, sizes = np.unique(self.domain[pool], return_index=True, return_counts=True)
             place = np.arange(len(pool)) - np.repeat(first, sizes)

@@ -15,7 +15,8 @@ def attention(share: Share, block: AttentionBlock) -> tuple[Op, int]:
     """Its operations, and the bytes that selective recomputation brings back."""
     if isinstance(block, LinearAttention):
         return _linear(share, block), 0
-    core, rebuilt = _core(share, block), 0
+    core = _core(share, block)
+    rebuilt = 0
     if share.plan.recompute == "selective" and share.software.selective == "attention":
         core, rebuilt = recomputed(core, saved=0), core.saved
     if isinstance(block, LatentAttention):
@@ -40,7 +41,8 @@ def _grouped(share: Share, block: GroupedAttention, core: Op) -> Op:
 def _latent(share: Share, block: LatentAttention, core: Op) -> Op:
     """In training, the short vector is made into whole keys and values for each head."""
     down, *ups, out = block.matrices(share.model.hidden, share.plan.tp)
-    tokens, heads = share.tokens, block.heads // share.plan.tp
+    tokens = share.tokens
+    heads = block.heads // share.plan.tp
     keys = heads * 2 * block.head_dim
     return chain(
         share.linear(share.own_tokens, down),
@@ -89,12 +91,15 @@ def _along_cp(share: Share, core: Op, width: int) -> Op:
 
 
 def _core(share: Share, block: GroupedAttention | LatentAttention) -> Op:
-    plan, width = share.plan, block.head_dim
+    plan = share.plan
+    width = block.head_dim
     heads, rows = block.heads // plan.tp, share.seq // plan.cp
     if not share.software.flash_attention:
         return _unfused(share, plan.microbatch * heads, rows, width)
     # Along cp, a device has early and late queries, which cost what the middle ones do.
-    kv_heads, keys, window = heads, (share.seq + rows) // 2, None
+    kv_heads = heads
+    keys = (share.seq + rows) // 2
+    window = None
     if isinstance(block, GroupedAttention):
         kv_heads = block.local_kv_heads(plan.tp)
         if 0 < block.window < share.seq:  # then each query is taken to see what the mean one does

@@ -30,7 +30,8 @@ class Matrix(NamedTuple):
 class _Block:
     def __post_init__(self) -> None:
         for each in fields(self):
-            value, what = getattr(self, each.name), f"{type(self).__name__}'s {each.name}"
+            value = getattr(self, each.name)
+            what = f"{type(self).__name__}'s {each.name}"
             if each.type is int:
                 low = 0 if each.default == 0 else 1
                 self.__dict__[each.name] = whole_number(value, what, ShardingError, low, MAX_WIDTH)
@@ -74,7 +75,8 @@ class GroupedAttention(_Block):
 
     def matrices(self, hidden: int, tp: int) -> tuple[Matrix, ...]:
         """Into the heads, and out of them."""
-        queries, keys = self.heads // tp * self.head_dim, self.local_kv_heads(tp) * self.head_dim
+        queries = self.heads // tp * self.head_dim
+        keys = self.local_kv_heads(tp) * self.head_dim
         made = queries * (1 + self.gate) + keys * (2 - self.values_are_keys)
         return Matrix(hidden, made, self.bias), Matrix(queries, hidden, self.output_bias)
 

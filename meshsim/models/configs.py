@@ -64,7 +64,9 @@ class Config:
     """A key that is left out takes its default. One that is null does not: it means "none"."""
 
     def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        self._given, self._defaults, self._read = given, defaults, set[str]()
+        self._given = given
+        self._defaults = defaults
+        self._read = set[str]()
 
     def get(self, key: str, default: Any = None) -> Any:
         spellings = [key, *_SYNONYMS] if key in _SYNONYMS else [key]
@@ -124,7 +126,8 @@ class Config:
 
     def unread(self, blocks: bool = True) -> str:
         """The features that are set and that nothing has asked for, each with its key."""
-        found, values = [], {**self._defaults, **self._given}
+        found = []
+        values = {**self._defaults, **self._given}
         for name, keys in (_FEATURES | (_BLOCKS if blocks else {})).items():
             used = [key for key in keys.split() if values.get(key) and key not in self._read]
             found += [f'{name} ("{key}")' for key in used[:1]]

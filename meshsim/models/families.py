@@ -71,7 +71,8 @@ def _assembled(
     routed = next((each for each in mlps if isinstance(each, Experts)), None)
     if routed:
         own = {"ffn": routed.width, "experts": routed.count, "top_k": routed.top_k} | own
-    heads, rates = c.size("num_attention_heads"), ("attention_dropout", "resid_pdrop")
+    heads = c.size("num_attention_heads")
+    rates = ("attention_dropout", "resid_pdrop")
     sizes: dict[str, Any] = {
         "ffn": own.get("ffn") or c.size("intermediate_size"),
         "kv_heads": c.size("num_key_value_heads", heads),
@@ -144,7 +145,8 @@ def _qwen_mlps(c: Config) -> list[MLP | Experts]:
         return [_dense(c) for _ in c.layers()]
     shared = c.optional("shared_expert_intermediate_size")
     experts = _experts(c, shared_width=shared, router_vectors=bool(shared) * c.size("hidden_size"))
-    dense, step = c.listed("mlp_only_layers") or [], c.size("decoder_sparse_step", 1)
+    dense = c.listed("mlp_only_layers") or []
+    step = c.size("decoder_sparse_step", 1)
     return [
         _dense(c, "intermediate_size") if i in dense or (i + 1) % step else experts
         for i in c.layers()
@@ -180,7 +182,8 @@ def _deepseek_mlps(c: Config) -> list[MLP | Experts]:
         "dense": _dense(c, "intermediate_size"),
         "sparse": _experts(c, shared_width=shared, groups=groups, top_groups=limit),
     }
-    first, period = c.optional("first_k_dense_replace"), c.size("moe_layer_freq", 1)
+    first = c.optional("first_k_dense_replace")
+    period = c.size("moe_layer_freq", 1)
     usual = ["dense" if i < first or i % period else "sparse" for i in c.layers()]
     return [blocks[kind] for kind in c.by_layer("mlp_layer_types", usual, blocks)]
 
@@ -213,7 +216,8 @@ def _llama4(c: Config) -> Transformer:
     kinds = c.by_layer(
         "layer_types", ["chunked_attention" if x else _FULL for x in rotates], blocks
     )
-    step, routed = c.size("interleave_moe_layer_step", 1), c.listed("moe_layers")
+    step = c.size("interleave_moe_layer_step", 1)
+    routed = c.listed("moe_layers")
     sparse = c.layers()[step - 1 :: step] if routed is None else routed
     mlps: list[MLP | Experts] = [
         _experts(c, "intermediate_size", shared_width=c.size("intermediate_size"))
@@ -228,7 +232,8 @@ def _gemma4(c: Config) -> Transformer:
     """Its layers with no window have wider heads. Its experts run beside the dense MLP."""
     if c.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise FormatError("bidirectional attention is not modelled.")
-    attention, same = _windowed(c, _grouped(c)), c.flag("attention_k_eq_v")
+    attention = _windowed(c, _grouped(c))
+    same = c.flag("attention_k_eq_v")
     attention[-1] = replace(attention[-1], window=0)
     wide = {"head_dim": c.size("global_head_dim")}
     wide |= {"num_key_value_heads": same * c.optional("num_global_key_value_heads")}

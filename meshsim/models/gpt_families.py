@@ -25,7 +25,9 @@ def gpt2(c: Config) -> Transformer:
 def mpt(c: Config) -> Transformer:
     """As llm-foundry builds it. The transformers library has no biases or learned positions."""
     attention, mlp = (Config(c.section(key), {}) for key in ("attn_config", "ffn_config"))
-    hidden, heads, ffn_type = c.size("d_model"), c.size("n_heads"), mlp.get("ffn_type", "mptmlp")
+    hidden = c.size("d_model")
+    heads = c.size("n_heads")
+    ffn_type = mlp.get("ffn_type", "mptmlp")
     if ffn_type not in ("mptmlp", "mptglu", "te_ln_mlp"):
         raise FormatError(f'the "ffn_type" {ffn_type!r} is not modelled.')
     if features := attention.unread() or (c.get("block_overrides") and '"block_overrides"'):

@@ -81,8 +81,11 @@ class Parts:
 
     def __init__(self, recipe: Recipe, plan: Parallelism) -> None:
         self.share = share = Share(recipe, plan)
-        model, self._plan, self._software = recipe.model, plan, recipe.software
-        self._sizes, self._overlap = group_sizes(plan), overlapped(recipe.software)
+        model = recipe.model
+        self._plan = plan
+        self._software = recipe.software
+        self._sizes = group_sizes(plan)
+        self._overlap = overlapped(recipe.software)
         self._splits = plan.pp > 1 and plan.schedule in ("zero_bubble", "dualpipe")
         if self._splits and plan.schedule == "dualpipe" and plan.overlap is None:
             self._overlap = (*self._overlap, "ep")  # which is what DualPipe is for
@@ -118,7 +121,9 @@ class Parts:
         return 2 * sum(largest.values())
 
     def _layer(self, layer: Layer) -> Part:
-        share, plan, model = self.share, self._plan, self.share.model
+        share = self.share
+        plan = self._plan
+        model = self.share.model
         mixer, rebuilt = attention(share, layer.attention)
         after = (layer.norms - 2) // 2
         op = chain(
@@ -130,7 +135,8 @@ class Parts:
         elif plan.recompute == "selective" and self._software.selective == "matmuls":
             op, rebuilt = _half_recomputed(op, HALF * share.elements)
         factor = self._software.activation_factor
-        op, rebuilt = op._replace(saved=round(op.saved * factor)), round(rebuilt * factor)
+        op = op._replace(saved=round(op.saved * factor))
+        rebuilt = round(rebuilt * factor)
         if not isinstance(layer.mlp, Experts):
             return self._part(
                 "layer", op, Weights(dense_parameters(model, layer, plan.tp)), rebuilt
@@ -152,7 +158,8 @@ class Parts:
         return share.tp._replace(narrowing=1).rows(lookup, share.nbytes)
 
     def _head(self) -> Op:
-        share, words = self.share, -(-self.share.model.vocab // self._plan.tp)
+        share = self.share
+        words = -(-self.share.model.vocab // self._plan.tp)
         logits = share.linear(share.tokens, Matrix(share.model.hidden, words), narrow=False)
         # In float32: a cast, a maximum, a subtraction, an exponential, a sum and a division.
         loss = share.elementwise(share.tokens * words, 38, 14, saved=FLOAT)
@@ -179,7 +186,8 @@ class Parts:
         gather = part.weights.sync("all_gather", itemsize) if zero == 3 else ()
         reduce = part.weights.sync("reduce_scatter", gradient_itemsize(self._software))
         around = (gather, ()), (gather, reduce), (gather, ()), ((), reduce)
-        passes, counts = [], []
+        passes = []
+        counts = []
         for work, count, (before, after) in zip(part.passes, part.counts, around, strict=False):
             whole = Overlap(before, work, after, trails=bool(after))
             passes.append(settled_around(work, whole, self._sizes, self._overlap))

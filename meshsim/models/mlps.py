@@ -19,9 +19,11 @@ def _dense(
 ) -> Op:
     """`copies` of it, each cut into `parts`, and with the `tokens` dealt evenly among them."""
     up, down = block.matrices(share.model.hidden, parts)
-    each, nbytes = -(-tokens // copies), HALF * tokens * share.model.hidden
+    each = -(-tokens // copies)
+    nbytes = HALF * tokens * share.model.hidden
     ups = 2 if block.gated else 1
-    forward, backward = HALF * (ups + 1), HALF * (2 * ups + 1 + bool(block.bias))
+    forward = HALF * (ups + 1)
+    backward = HALF * (2 * ups + 1 + bool(block.bias))
     return chain(
         splitting.columns(share.linear(each, up, copies), nbytes),
         share.elementwise(tokens * down.inputs, forward, backward, HALF * ups + share.operand),
@@ -31,7 +33,9 @@ def _dense(
 
 def _experts(share: Share, block: Experts) -> Op:
     """Every device waits for the fullest, so all are priced with as many tokens as that one."""
-    plan, hidden, parts = share.plan, share.model.hidden, expert_tp_of(share.plan)
+    plan = share.plan
+    hidden = share.model.hidden
+    parts = expert_tp_of(share.plan)
     # Without sequence parallelism the devices of tp all have the same tokens. If they split each
     # expert too, that is as it should be. If not, they deal the tokens out, and gather the results.
     deals = not plan.sequence_parallel and parts != plan.tp
@@ -70,7 +74,8 @@ def nodes_reached(block: Experts, nodes: int) -> float:
     3.63
     """
     groups = max(1, block.groups // nodes)  # those that one node has experts of
-    each, allowed = block.count // (nodes * groups), block.count // block.groups * block.top_groups
+    each = block.count // (nodes * groups)
+    allowed = block.count // block.groups * block.top_groups
     missed = sum(
         math.comb(groups, open_here)
         * math.comb(block.groups - groups, block.top_groups - open_here)

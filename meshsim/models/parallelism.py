@@ -81,7 +81,8 @@ class Parallelism:
         if self.dp % self.replicas:
             remedy = f"The nearest plan has replicas={nearest_divisor(self.dp, self.replicas)}."
             raise ShardingError(undivided("dp", self.dp, "replicas", self.replicas, remedy))
-        stage, split = self.dp // self.replicas * self.cp * self.tp, expert_tp_of(self)
+        stage = self.dp // self.replicas * self.cp * self.tp
+        split = expert_tp_of(self)
         if stage % (self.ep * split):
             whole = "dp / replicas x cp x tp" if self.replicas > 1 else "dp x cp x tp"
             if stage % self.ep:
@@ -194,7 +195,8 @@ def expert_tp_of(plan: Parallelism) -> int:
 
 def group_sizes(plan: Parallelism) -> dict[str, int]:
     """How many devices take part in a transfer, by whom it is among."""
-    replicas, split = plan.replicas if plan.zero else 1, expert_tp_of(plan)
+    replicas = plan.replicas if plan.zero else 1
+    split = expert_tp_of(plan)
     shards = plan.dp // replicas * plan.cp
     return {
         "tp": plan.tp,

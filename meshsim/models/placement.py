@@ -30,13 +30,18 @@ class Leg(NamedTuple):
 
 class Ranks:
     def __init__(self, plan: Parallelism, allocation: Allocation, software: Software) -> None:
-        self.plan, self.allocation, self.software = plan, allocation, software
-        self.shape, self._groups = plan.shape, dict[str, Ints]()
+        self.plan = plan
+        self.allocation = allocation
+        self.software = software
+        self.shape = plan.shape
+        self._groups = dict[str, Ints]()
 
     def along(self, axes: tuple[str, ...], stage: int | None = None) -> Ints:
         """A row of ranks for each group along some axes of the mesh, on one stage or on all."""
-        shape, axes = self.shape, tuple(axis for axis in axes if axis in self.shape)
-        names, ranks = list(shape), np.arange(self.plan.devices).reshape(*shape.values(), 1)
+        shape = self.shape
+        axes = tuple(axis for axis in axes if axis in self.shape)
+        names = list(shape)
+        ranks = np.arange(self.plan.devices).reshape(*shape.values(), 1)
         if stage is not None and "pp" in shape:
             ranks = ranks.take([stage], names.index("pp"))
         along = np.moveaxis(ranks, [names.index(axis) for axis in axes], range(-len(axes), 0))
@@ -51,7 +56,8 @@ class Ranks:
         plan = self.plan
         is_of_experts = among == "ep" or among.startswith("expert")
         if among == "expert_tp" and expert_tp_of(plan) == plan.tp:
-            among, is_of_experts = "tp", False
+            among = "tp"
+            is_of_experts = False
         if (is_of_experts and plan._is_folded) or among.endswith(("nodes", "replicas")):
             return None
         if among.endswith("dp") and plan.zero and plan.replicas > 1:
@@ -68,7 +74,8 @@ class Ranks:
 
     def _regrouped(self, among: str) -> Ints:
         """Lay ranks out as [the rest, copies, ep, expert_tp], or the like, and read off an axis."""
-        plan, sizes = self.plan, group_sizes(self.plan)
+        plan = self.plan
+        sizes = group_sizes(self.plan)
         if among in ("ep across nodes", "ep within nodes"):
             by_node = self.groups("ep").reshape(-1, plan.ep // self._in_a_node, self._in_a_node)
             return _rows(by_node, 1 if among == "ep across nodes" else 2)
@@ -86,7 +93,8 @@ class Ranks:
     @cached_property
     def blocks(self) -> tuple[int, ...]:
         """The runs of ranks that are placed whole, or none if rank r is on the site's device r."""
-        plan, allocation = self.plan, self.allocation
+        plan = self.plan
+        allocation = self.allocation
         if allocation.chosen is not None or allocation.room == 1 or plan.tp * plan.ep == 1:
             return ()
         spans = (self._span(among) for among in ("ep", "tp") if getattr(plan, among) > 1)
@@ -94,7 +102,8 @@ class Ranks:
         blocks = tuple(sorted(fitting - {1}, reverse=True))
         if allocation.devices[0] == 0 and all(allocation.room % block == 0 for block in blocks):
             return ()
-        plain, packed = allocation.devices[: plan.devices], allocation.packed(plan.devices, blocks)
+        plain = allocation.devices[: plan.devices]
+        packed = allocation.packed(plan.devices, blocks)
         return blocks if self._crossings(packed) < self._crossings(plain) else ()
 
     def _span(self, among: str) -> int:
@@ -139,7 +148,8 @@ class Ranks:
         return [across, *[Leg(action, nbytes, "ep within nodes")] * (self._in_a_node > 1)]
 
     def mesh(self) -> Mesh:
-        shape, topology = self.shape or {"dp": 1}, self.allocation.topology
+        shape = self.shape or {"dp": 1}
+        topology = self.allocation.topology
         if self.plan.ep == 1 or "ep" in shape:
             return Mesh(shape, topology, self.devices)
         mesh = FoldedMesh(shape, topology, self.devices)

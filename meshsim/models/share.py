@@ -24,7 +24,8 @@ class Recipe(NamedTuple):
 class Share:
     def __init__(self, recipe: Recipe, plan: Parallelism) -> None:
         self.model, self.seq, self.software, self.dtype, self.imbalance = recipe
-        self.plan, hidden = plan, self.model.hidden
+        self.plan = plan
+        hidden = self.model.hidden
         self.tokens = plan.microbatch * self.seq // plan.cp
         self.nbytes = HALF * self.tokens * hidden  # of the activation between layers
         # What each device works on, outside the matmuls that tp splits.
@@ -44,7 +45,9 @@ class Share:
 
         If `narrow`, it is in the step's dtype. Routers and the head always keep 16 bits.
         """
-        inputs, outputs, dtype = matrix.inputs, matrix.outputs, self.dtype if narrow else "bfloat16"
+        inputs = matrix.inputs
+        outputs = matrix.outputs
+        dtype = self.dtype if narrow else "bfloat16"
         forward, (of_input, *of_weights), _ = matmul(tokens, inputs, outputs, batch, dtype)
         if not self.software.fused_accumulation:
             total = HALF + 2 * gradient_itemsize(self.software)

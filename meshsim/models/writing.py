@@ -18,7 +18,9 @@ class Sheet:
     """A workload being written. Its kernels take `pace` times their estimates."""
 
     def __init__(self, ranks: Ranks, pace: float) -> None:
-        self.ranks, self.pace, self.draft = ranks, pace, Draft()
+        self.ranks = ranks
+        self.pace = pace
+        self.draft = Draft()
         self._blocks: dict[Hashable, Repeat] = {}
         self._groups: dict[str, int] = {}
         self.everyone = self.draft.number_of(ranks.along(()))
@@ -54,12 +56,14 @@ class Line:
     """The compute stream within one block, and the transfers that run beside it."""
 
     def __init__(self, sheet: Sheet) -> None:
-        self._sheet, self._draft = sheet, sheet.draft
+        self._sheet = sheet
+        self._draft = sheet.draft
         self.awaited: list[int] = []  # by whatever comes next
         self._last: int | None = None
 
     def add(self, action: Action, amount: float, name: str = "", groups: int | None = None) -> int:
-        groups, awaited = self._sheet.everyone if groups is None else groups, self.awaited
+        groups = self._sheet.everyone if groups is None else groups
+        awaited = self.awaited
         self._last = self._draft.add(action, amount, groups, COMPUTE_STREAM, name, awaited)
         self.awaited = []
         return self._last
@@ -76,7 +80,8 @@ class Line:
         rows = []
         for each in (item for item in transfers if isinstance(item, Transfer)):
             for leg, (action, nbytes, among) in enumerate(self._sheet.ranks.legs(each)):
-                groups, stream = self._sheet.groups(among), among if leg else each.axis
+                groups = self._sheet.groups(among)
+                stream = among if leg else each.axis
                 rows.append(self._draft.add(action, nbytes, groups, stream, "", [self.here()]))
         return rows
 

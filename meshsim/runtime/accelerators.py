@@ -20,7 +20,8 @@ class Accelerator:
         self.log: list[Entry] = []
         self.stream = COMPUTE_STREAM
         self.blocks_host = False  # whether it is the host that waits for the calls now being made
-        self.allocated, self.is_open = 0, True
+        self.allocated = 0
+        self.is_open = True
         self._issuing = Entry("compute", LocalAction(DELAY, host_time, "launch"), HOST_STREAM)
         self._issued: tuple[int, ...] = ()
         self._latest: dict[str, int] = {}

@@ -12,7 +12,8 @@ from typing import TypeAlias
 GRAIN = 512  # every size is rounded up to a multiple of this
 
 _MIB = 2**20
-_SMALL, _SMALL_SEGMENT = _MIB, 2 * _MIB
+_SMALL = _MIB
+_SMALL_SEGMENT = 2 * _MIB
 _MEDIUM, _MEDIUM_SEGMENT = 10 * _MIB, 20 * _MIB
 
 Pool: TypeAlias = list[tuple[int, int, "Piece"]]  # the free pieces, by size and then by address
@@ -55,7 +56,8 @@ class CachingAllocator:
             rest = Piece(pool, piece.address + size, left, True, piece, piece.after)
             if piece.after:
                 piece.after.before = rest
-            piece.size, piece.after = size, rest
+            piece.size = size
+            piece.after = rest
             bisect.insort(pool, (rest.size, rest.address, rest))
         return piece
 
@@ -65,7 +67,8 @@ class CachingAllocator:
                 del piece.pool[bisect.bisect_left(piece.pool, (other.size, other.address))]
                 first, last = (other, piece) if other is piece.before else (piece, other)
                 piece.address, piece.size = first.address, piece.size + other.size
-                piece.before, piece.after = first.before, last.after
+                piece.before = first.before
+                piece.after = last.after
         if piece.before:
             piece.before.after = piece
         if piece.after:

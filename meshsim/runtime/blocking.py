@@ -23,7 +23,8 @@ from meshsim.runtime.turns import OWN, Stopped, Turn
 
 __tracebackhide__ = True
 
-_sleep, _allocate_lock = time.sleep, threading.Lock
+_sleep = time.sleep
+_allocate_lock = threading.Lock
 _start, _join = threading.Thread.start, threading.Thread.join
 _submit, _shutdown = ThreadPoolExecutor.submit, ThreadPoolExecutor.shutdown
 _CONDITION_WAIT = threading.Condition.wait.__code__
@@ -110,11 +111,14 @@ def start(thread: Any) -> None:
     """A rank's thread takes turns too, so it sees that rank's state and can communicate."""
     if thread.name.startswith(_FREE_THREADS) or thread.ident or not (own := _own_turn()):
         return _start(thread)
-    rank, run, context = own[1], thread.run, contextvars.copy_context()
+    rank = own[1]
+    run = thread.run
+    context = contextvars.copy_context()
     turn = thread._meshsim_turn = Turn(rank.number, rank)
     turn.thread, setups = thread, [setup() for setup in rank.thread_setups]
 
-    turn.is_daemon, thread.daemon = thread.daemon, True
+    turn.is_daemon = thread.daemon
+    thread.daemon = True
 
     def body(turn: Turn) -> None:
         pass_for(turn.is_daemon)

@@ -11,7 +11,8 @@ from meshsim.runtime.terms import Array, Out
 from meshsim.support.memory import as_native
 
 # Small arrays of these need no checks, which would take longer than the call.
-_PLAIN, _SMALL = frozenset(map(np.dtype, "?bhilBHILefdFD")), 2**20
+_PLAIN = frozenset(map(np.dtype, "?bhilBHILefdFD"))
+_SMALL = 2**20
 
 
 class LocalBuffers(tuple[Array, ...]):

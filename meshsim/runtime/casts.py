@@ -32,7 +32,8 @@ _FROM_THE_ROOT = ("broadcast", "scatter")
 
 class Cast:
     def __init__(self, ranks: Sequence[Rank]) -> None:
-        self._ranks, self._world = ranks, ranks[0].world
+        self._ranks = ranks
+        self._world = ranks[0].world
         self._running: nx.Graph[int] = (
             nx.Graph()
         )  # with an edge for each pair that has sent a message
@@ -83,7 +84,8 @@ class Cast:
                 for number in range(len(self._ranks)):
                     self._call_up(number)
             return
-        mesh, groups = self._world.mesh, groups_by_rank(self._world)
+        mesh = self._world.mesh
+        groups = groups_by_rank(self._world)
         teams = sorted(tuple(sorted(team)) for team in nx.connected_components(self._running))
         conduct = functools.cache(lambda number: self._conduct(number, groups[number]))
         self._kinds = Kinds(
@@ -125,7 +127,8 @@ class Cast:
 
     def _conduct(self, number: int, groups: list[Group]) -> Conduct:
         everything: list[Hashable] = []
-        calls, totals = [], [0.0] * 5
+        calls = []
+        totals = [0.0] * 5
         which = {group: i for i, group in enumerate(groups)}
         for entry in self._ranks[number].log or ():
             subject = entry.subject
@@ -141,7 +144,8 @@ class Cast:
             sizes: Any = self._gifts.get(subject)
             where: Any = subject.terms.root
             if subject.traffic and subject.traffic.ends:
-                sizes, where = subject.traffic.sizes, [m - number for m in subject.traffic.members]
+                sizes = subject.traffic.sizes
+                where = [m - number for m in subject.traffic.members]
             call = entry.verb, subject.terms.operation, which.get(subject.group), str(where)
             calls.append(call)
             everything.append((*call, sizes, entry.stream, entry.after))

@@ -127,7 +127,8 @@ def all_to_all(calls: list[Call]) -> Combined:
 
 
 def permute(calls: list[Call]) -> Combined:
-    sender_to, model = goal_of(calls[0].terms, calls[0].group).sender_to, calls[0].data[0]
+    sender_to = goal_of(calls[0].terms, calls[0].group).sender_to
+    model = calls[0].data[0]
     results = [
         calls[sender_to[i]].data[0].copy() if i in sender_to else np.zeros(model.shape, model.dtype)
         for i in range(len(calls))
@@ -141,7 +142,8 @@ def barrier(calls: list[Call]) -> Combined:
 
 def split(calls: list[Call]) -> Combined:
     """A call's data is its colour and its key."""
-    parent, by_color = calls[0].group, defaultdict(list)
+    parent = calls[0].group
+    by_color = defaultdict(list)
     for call in sorted((c for c in calls if c.data[0] is not None), key=lambda c: c.data[1]):
         by_color[call.data[0]].append(call.rank.number)
     groups = {color: Group(parent.mesh, members, "split") for color, members in by_color.items()}

@@ -117,12 +117,14 @@ class Communicator(Endpoint):
 
         Each of several LocalBuffers is cut evenly, and its own part is overwritten and returned.
         """
-        n, own = self.world_size, None
+        n = self.world_size
+        own = None
         if isinstance(xs, LocalBuffers):
             cut = [even_pieces(buffer, n) for buffer in xs]
             own = LocalBuffers(pieces[self.rank] for pieces in cut)
         data = [pieces_of(each, n, "reduce_scatter") for each in (cut if own else [xs])]
-        dtype, split = data[0][0].dtype, tuple(piece.shape for piece in data[0])
+        dtype = data[0][0].dtype
+        split = tuple(piece.shape for piece in data[0])
         _require_reduction(op, dtype)
         _require_fit(data[0][self.rank], options)
         terms = Terms("reduce_scatter", None, op, dtype=dtype, split=split, buffers=len(data))
@@ -138,7 +140,8 @@ class Communicator(Endpoint):
         self, x: ArrayLike, pairs: Iterable[Iterable[int]], **options: Unpack[Options]
     ) -> Any:
         """Send `x` by (source, destination) pairs. A rank that gets nothing gets zeros."""
-        data, listed = array_of(x, "permute"), checked_pairs(pairs, self.world_size, ShardingError)
+        data = array_of(x, "permute")
+        listed = checked_pairs(pairs, self.world_size, ShardingError)
         _require_fit(data, options)
         terms = Terms("permute", dtype=data.dtype, shape=data.shape, pairs=listed)
         return self._collective(terms, [data], **options)
@@ -152,7 +155,8 @@ class Communicator(Endpoint):
 
     def _reduction(self, name: str, x: Any, root: int | None, op: str, options: Options) -> Any:
         data = arrays_of(x, name)
-        first, op = data[0], op if isinstance(op, str) else repr(op)
+        first = data[0]
+        op = op if isinstance(op, str) else repr(op)
         terms = _reduction_terms(name, op, root, first.dtype, first.shape, len(data))
         if first is not options.get("out"):
             _require_fit(first, options)

@@ -69,7 +69,8 @@ def _alike(calls: Iterable[Call], differing_piece: int | None = None) -> list[st
 
 def disagreement(calls: Sequence[Call]) -> MismatchError | None:
     """Whether calls that have met are one collective."""
-    first, terms = calls[0], calls[0].terms
+    first = calls[0]
+    terms = calls[0].terms
     for call in calls:
         if call.terms is not terms and (call.terms != terms or call.terms.dtype is not terms.dtype):
             break
@@ -183,7 +184,8 @@ def _cycle(awaited: dict[int, tuple[int, ...]]) -> list[int]:
     while rank not in path:
         if not awaited.get(rank):
             return []
-        path[rank], rank = None, awaited[rank][0]
+        path[rank] = None
+        rank = awaited[rank][0]
     return [*itertools.dropwhile(rank.__ne__, path), rank]
 
 

@@ -30,7 +30,8 @@ Number = int | np.integer[Any] | Array
 
 class Endpoint:
     def __init__(self, rank: Rank, group: Group) -> None:
-        self._rank, self._group = rank, group
+        self._rank = rank
+        self._group = group
         self._position = group.position_of[rank.number]
         self._destroyed_at: CallSite | None = None
 
@@ -82,7 +83,8 @@ class Endpoint:
         self._require_alive()
         if seconds is None and flops is None:
             raise ShardingError("compute needs `seconds` or `flops`.")
-        flops, factor = checked_flops(0 if flops is None else flops), self._rank.compute_factor
+        flops = checked_flops(0 if flops is None else flops)
+        factor = self._rank.compute_factor
         devices = self.mesh.ranks[[self._rank.number]]
         if seconds is None or isinstance(seconds, Kernel):
             kernel = seconds or AtPeak(flops, dtype_name(dtype))
@@ -147,9 +149,11 @@ class Endpoint:
     ) -> Any:
         data = array_of(x, "send")
         data = raw_bytes(data) if raw else data
-        peer, tag = self._group.checked_position(dst, "dst"), _checked_tag(tag)
+        peer = self._group.checked_position(dst, "dst")
+        tag = _checked_tag(tag)
         call = self._call(Terms("send", text(label), dtype=data.dtype, shape=data.shape), data)
-        call.peer, call.tag = peer, tag
+        call.peer = peer
+        call.tag = tag
         return perform(call, message_matching.offer, lambda call: None, asynchronous)
 
     def _receive(
@@ -169,7 +173,9 @@ class Endpoint:
         peer = None if src is None else self._group.checked_position(src, "src")
         tag = None if tag is None else _checked_tag(tag)
         call = self._call(Terms(message_matching.RAW_RECEIVE if raw else "recv", text(label)), None)
-        call.out, call.peer, call.tag = room, peer, tag
+        call.out = room
+        call.peer = peer
+        call.tag = tag
 
         def deliver(call: Call) -> Any:
             if out is not None:

@@ -28,7 +28,9 @@ class Group:
         axes: tuple[str, ...] | None = None,
         family: "Group | None" = None,
     ) -> None:
-        self.mesh, self.members, self.axes = mesh, members, axes
+        self.mesh = mesh
+        self.members = members
+        self.axes = axes
         self.size = len(members)
         self.name = name or (axes[0] if axes and len(axes) == 1 else axes or ())
         # Groups that are taken from one world, or from one clone, are shared within that family.

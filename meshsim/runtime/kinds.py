@@ -60,7 +60,9 @@ class Kinds:
         self.stands_for = {team: [team] for team in teams}
         self.wanted: list[int] = []
         self.doubted: list[int] = []
-        self._groups, self._nodes, self._conduct = groups, nodes, conduct
+        self._groups = groups
+        self._nodes = nodes
+        self._conduct = conduct
         sorts: dict[Hashable, int] = {}
         self._sort = [
             sorts.setdefault(tuple((g.name, g.size) for g in own), len(sorts)) for own in groups
@@ -72,7 +74,8 @@ class Kinds:
         return tuple((rank - team[0], self._sort[rank]) for rank in team)
 
     def _tiling(self) -> list[Team]:
-        teams, size = list(self.stands_for), len(self._groups)
+        teams = list(self.stands_for)
+        size = len(self._groups)
         # Rank 0 is the likeliest to be an exception, so a tie goes to the later pattern.
         patterns = [each for each, _ in Counter(map(self._pattern, teams[::-1])).most_common()]
         free = set(range(size)).difference(*teams)

@@ -152,7 +152,9 @@ def _annotated(
         own = {r: h for r, h in handled.items() if not isinstance(h.error, DeadlockError)}
         causes = [rank for rank, (_, goes_on) in (own or handled).items() if goes_on]
         if causes and (own or not raised_by):
-            raised_by, effect, error = causes[0], error, handled[causes[0]].error
+            raised_by = causes[0]
+            effect = error
+            error = handled[causes[0]].error
             error.add_note(f"Its clean-up then met this: {effect}")
         elif own:
             rank, (handling, _) = next(iter(own.items()))
@@ -169,7 +171,8 @@ def _annotated(
 
 def _users_frames(stack: TracebackType | None) -> TracebackType | None:
     """Cut a traceback after the last frame that is not meshsim's."""
-    entry, last = stack, None
+    entry = stack
+    last = None
     while entry:
         last = last if entry.tb_frame.f_code.co_filename.startswith(PACKAGE) else entry
         entry = entry.tb_next

@@ -16,7 +16,8 @@ RAW_RECEIVE = "raw recv"
 
 
 def offer(send: Call) -> None:
-    waiting, addresses = send.group.receives, _addresses(send)
+    waiting = send.group.receives
+    addresses = _addresses(send)
     if oldest := [next(iter(waiting[each].items())) for each in addresses if each in waiting]:
         receive, _ = min(oldest, key=lambda pair: pair[1])
         withdraw(receive)
@@ -27,7 +28,8 @@ def offer(send: Call) -> None:
 
 
 def ask(receive: Call) -> None:
-    group, (address,) = receive.group, _addresses(receive)
+    group = receive.group
+    (address,) = _addresses(receive)
     if address in group.sends:
         withdraw(send := next(iter(group.sends[address])))
         _transfer(send, receive)

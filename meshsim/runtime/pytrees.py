@@ -45,7 +45,8 @@ def map_with_specs(
 
     One spec stands for all the leaves below it.
     """
-    tree, by_key = trees[0], _children(specs)
+    tree = trees[0]
+    by_key = _children(specs)
     for number, other in enumerate(trees):
         if _outline(other) != _outline(tree):
             raise ShardingError(

@@ -52,7 +52,10 @@ class Call:
     timed_out: bool = False  # so it need not be waited for again
 
     def complete(self, result: Any, traffic: Traffic | None = None) -> None:
-        self.done, self.result, self.traffic, self.data = True, result, traffic, None
+        self.done = True
+        self.result = result
+        self.traffic = traffic
+        self.data = None
         rank = self.rank
         if rank.blocked_in is self:
             rank.scheduler.wake(rank)
@@ -83,7 +86,9 @@ class Rank(Turn):
         self, number: int, world: Group, scheduler: Scheduler, libraries: tuple[str, ...]
     ) -> None:
         super().__init__(number)
-        self.world, self.scheduler, self.libraries = world, scheduler, libraries
+        self.world = world
+        self.scheduler = scheduler
+        self.libraries = libraries
         self.communicators: dict[Group, Any] = {}  # so that it gets the same one again
         self.pools = WeakKeyDictionary[ThreadPoolExecutor, ThreadPoolExecutor]()  # its own copies
         self.unwaited: dict[Call, None] = {}
@@ -95,7 +100,8 @@ class Rank(Turn):
         self.calls_made = 0
         self.kill_at: float = np.inf
         self.killed_at: CallSite | None = None
-        self.compute_factor, self.call_delay = 1.0, 0.0
+        self.compute_factor = 1.0
+        self.call_delay = 0.0
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -137,7 +143,8 @@ class Rank(Turn):
     def post(self, call: Call, match: Callable[[Call], None], block: bool) -> None:
         """Offer a call to the other ranks. A disagreement with them ends the whole run."""
         scheduler = self.scheduler
-        turn, scheduler.idle_polls = scheduler.running or self, 0
+        turn = scheduler.running or self
+        scheduler.idle_polls = 0
         if self.log is not None:
             self.note("post", call)
         if block:  # before matching, so that the last rank to arrive is woken in order too
@@ -161,7 +168,8 @@ class Rank(Turn):
         self, call: Call, seconds: float | None, is_over: Callable[[], bool] | None = None
     ) -> str | None:
         """Wait for a call, or until `is_over()`. If the time runs out, say who waits for whom."""
-        turn, is_done = self.require_turn(), is_over or (lambda: call.done)
+        turn = self.require_turn()
+        is_done = is_over or (lambda: call.done)
         if not is_done():
             turn.blocked_in = call
             self.scheduler.wait(turn, is_over, math.inf if seconds is None else seconds)
@@ -169,8 +177,10 @@ class Rank(Turn):
             return None
         if is_over and not turn.is_overdue:  # another rank got there first
             return self.block_for(call, seconds, is_over)
-        turn.blocked_in, call.timed_out = call, True
-        stall, turn.blocked_in = self.scheduler.diagnose(), None
+        turn.blocked_in = call
+        call.timed_out = True
+        stall = self.scheduler.diagnose()
+        turn.blocked_in = None
         if isinstance(stall, MismatchError):
             self.fail(stall)
         return str(stall).partition("\n")[2]

@@ -55,7 +55,8 @@ class Request:
     """
 
     def __init__(self, call: Call, match: Match, deliver: Delivery) -> None:
-        self._call, self._deliver = call, deliver
+        self._call = call
+        self._deliver = deliver
         self._result: Any = None
         given, call.data = leaves(call.data), copy_of(call.data)
         inputs = set(map(id, given))
@@ -82,7 +83,8 @@ class Request:
 
     def _finish(self) -> bool:
         """Get the result, with no mark on the rank's clock. False if that was done before."""
-        call, rank = self._call, self._call.rank
+        call = self._call
+        rank = self._call.rank
         if call not in rank.unwaited:
             return False
         rank.require_turn()

@@ -51,7 +51,9 @@ class Scheduler:
         self._context = contextvars.copy_context()
         self._random = random.Random(seed) if self.shuffles else None
         self._ready: deque[Turn] = deque()
-        self._waits, self._watch, self._pollers = Waits(), threads.Watch(), set[Turn]()
+        self._waits = Waits()
+        self._watch = threads.Watch()
+        self._pollers = set[Turn]()
         self._bell = Turn(-1)  # its gate wakes the thread that started the run
         self._guard = threading.RLock()  # for what a thread may do without the turn
         self._unfinished = self._stint = self._next_review = 0
@@ -94,7 +96,9 @@ class Scheduler:
     def fail(self, error: BaseException | None, raised_by: Turn | None = None) -> None:
         """End the run. The first failure is the one that is reported."""
         if not self.stopping:
-            self.failure, self.raised_by, self.stopping = error, raised_by, True
+            self.failure = error
+            self.raised_by = raised_by
+            self.stopping = True
             self._bell.open_gate()
 
     def wake(self, turn: Turn) -> None:
@@ -212,7 +216,8 @@ class Scheduler:
             due, pause = self._waits.look_ahead(self._turns, quiet)
             gives_up = pause == math.inf or any(turn.blocked_in for turn in due)
             if (gives_up or quiet > GRACE_SECONDS / 2) and self._admits_more():
-                self.idle_polls, due = 0, []
+                self.idle_polls = 0
+                due = []
             elif pause == math.inf:
                 hangs = any(turn.blocked_in and not turn.is_daemon for turn in self._turns)
                 self.fail(self.diagnose() if self._unfinished or hangs else None)
@@ -240,7 +245,8 @@ class Scheduler:
         return _LOOK_EVERY
 
     def _should_share(self, turn: Turn, frame: FrameType) -> bool:
-        now, ready = time.monotonic(), set(self._ready.copy())
+        now = time.monotonic()
+        ready = set(self._ready.copy())
         is_awaited = turn.owner is not turn or any(
             other in ready or ((wait := self._waits.of.get(other)) and wait.has_ended(now))
             for other in list(turn.others)
@@ -270,7 +276,8 @@ class Scheduler:
                 OWN.turn = turn.trap = None
 
     def _retire(self, turn: Turn) -> None:
-        turn.ended, self.idle_polls = True, 0
+        turn.ended = True
+        self.idle_polls = 0
         if self.stopping:
             return
         if turn.owner is turn:

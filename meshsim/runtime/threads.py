@@ -100,7 +100,8 @@ class Watch:
         else:
             self._still = 0
         self._place = self._stint, frame.f_code, frame.f_lasti
-        self._cpu_time, self._time = cpu_time, now
+        self._cpu_time = cpu_time
+        self._time = now
         return self._still >= _LOOKS_UNTIL_BLOCKED
 
     def is_at(self, frame: FrameType | None) -> bool:
@@ -143,7 +144,8 @@ def _end(thread: threading.Thread, patience: float) -> None:
 
 
 def users_stacks(turns: Collection[Turn]) -> list[list[traceback.FrameSummary]]:
-    frames, ours = sys._current_frames(), (PACKAGE, threading.__file__)
+    frames = sys._current_frames()
+    ours = (PACKAGE, threading.__file__)
     stacks = [traceback.extract_stack(f) if (f := frames.get(t.ident)) else [] for t in turns]
     return [[line for line in stack if not line.filename.startswith(ours)] for stack in stacks]
 

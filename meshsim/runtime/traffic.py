@@ -50,10 +50,13 @@ class Traffic:
     @cached_property
     def what(self) -> tuple[Communicate, int]:
         """The action, and its bytes."""
-        terms, sizes, root = self.terms, np.asarray(self.sizes, np.int64), self.terms.root or 0
+        terms = self.terms
+        sizes = np.asarray(self.sizes, np.int64)
+        root = self.terms.root or 0
         algorithm: str | Schedule = terms.algorithm or "auto"
         # Libraries pad uneven pieces to the largest, unless they send each by itself.
-        nbytes, moved = int(sizes.max()) * (self.group.size if sizes.ndim else 1), None
+        nbytes = int(sizes.max()) * (self.group.size if sizes.ndim else 1)
+        moved = None
         if np.ptp(sizes) and terms.operation not in _BY_SENDS:
             moved = (self.group.size - 1) * int(sizes.sum())
         elif np.ptp(sizes):
@@ -72,8 +75,10 @@ class Traffic:
         )
 
     def _direct_sends(self, nbytes: int, sizes: Ints) -> Schedule:
-        collective, size = self.terms.operation, self.group.size
-        everyone, root = np.arange(size), np.full(size, self.terms.root or 0)
+        collective = self.terms.operation
+        size = self.group.size
+        everyone = np.arange(size)
+        root = np.full(size, self.terms.root or 0)
         src, dst = {
             "gather": (everyone, root),
             "scatter": (root, everyone),

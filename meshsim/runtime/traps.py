@@ -33,10 +33,12 @@ if sys.version_info >= (3, 12):
         _armed: dict[int, tuple[CodeType, Callable[[FrameType], None]]] = {}  # noqa: RUF012
 
         def __init__(self, caught: Callable[[FrameType], None]) -> None:
-            self._caught, self._ident = caught, threading.get_ident()
+            self._caught = caught
+            self._ident = threading.get_ident()
 
         def set(self, frame: FrameType) -> None:
-            tools, event = sys.monitoring, sys.monitoring.events.INSTRUCTION
+            tools = sys.monitoring
+            event = sys.monitoring.events.INSTRUCTION
             if tools.get_tool(self._tool) is None:
                 tools.use_tool_id(self._tool, "meshsim")
                 tools.register_callback(self._tool, event, Trap._spring)
@@ -63,7 +65,8 @@ else:
         """Python 3.11 has no `sys.monitoring`, and traces another thread only through its C API."""
 
         def __init__(self, caught: Callable[[FrameType], None]) -> None:
-            self._caught, self._state = caught, _own_state()
+            self._caught = caught
+            self._state = _own_state()
 
         def set(self, frame: FrameType) -> None:
             frame.f_trace_opcodes = True
@@ -71,13 +74,15 @@ else:
 
         def _spring(self, frame: FrameType, event: str, argument: object) -> None:
             sys.settrace(threading.gettrace())
-            frame.f_trace, frame.f_trace_opcodes = None, False
+            frame.f_trace = None
+            frame.f_trace_opcodes = False
             self._caught(frame)
 
     def _hand_over(trap: int, frame: FrameType, event: int, argument: int) -> int:
         """A callback of ctypes cannot raise, so it leaves the work to a tracer that can."""
         own: Any = ctypes.cast(trap, ctypes.py_object).value
-        frame.f_trace, frame.f_trace_opcodes = own._spring, True
+        frame.f_trace = own._spring
+        frame.f_trace_opcodes = True
         sys.settrace(own._spring)
         return 0
 

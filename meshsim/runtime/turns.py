@@ -36,7 +36,8 @@ class Turn:
     """`owner` is the main thread of the rank that started this one, or else this one itself."""
 
     def __init__(self, number: int, owner: "Turn | None" = None) -> None:
-        self.number, self.owner = number, owner or self
+        self.number = number
+        self.owner = owner or self
         self.gate = threading.Lock()
         self.gate.acquire()
         self.thread: threading.Thread | None = None
@@ -84,7 +85,8 @@ def _goes_on(error: BaseException) -> bool:
     frame = error.__traceback__.tb_frame
     steps = list(dis.get_instructions(frame.f_code))
     index = {step.offset: i for i, step in enumerate(steps)}
-    ahead, seen = [sum(step.offset <= frame.f_lasti for step in steps)], set()
+    ahead = [sum(step.offset <= frame.f_lasti for step in steps)]
+    seen = set()
     while ahead:
         if (i := ahead.pop()) in seen or i == len(steps):
             continue

@@ -63,7 +63,8 @@ class Waits:
 
         quiet: the real seconds since any rank got anywhere.
         """
-        now, ranks = time.monotonic(), [turn for turn in turns if turn.owner is turn]
+        now = time.monotonic()
+        ranks = [turn for turn in turns if turn.owner is turn]
         lives = any(not rank.ended for rank in ranks)
         needs_thread = any(not (r.ended or r.blocked_in) for r in ranks)
 
@@ -102,7 +103,8 @@ class Waits:
     def _take(self, turns: list[Turn], is_overdue: bool) -> list[Turn]:
         for turn in turns:
             del self.of[turn]
-            turn.blocked_in, turn.is_overdue = None, is_overdue
+            turn.blocked_in = None
+            turn.is_overdue = is_overdue
         return turns
 
 

@@ -68,7 +68,8 @@ class ScheduleBuilder:
         return Schedule(self._goal, steps, self._chunks, self._scratch, self._switches)
 
     def _add(self, src: int, dst: int, chunk: int, into: int | None, reduce: bool) -> None:
-        endpoint, slot = self._goal.ranks + self._switches - 1, self._chunks + self._scratch - 1
+        endpoint = self._goal.ranks + self._switches - 1
+        slot = self._chunks + self._scratch - 1
         row = (
             whole_number(src, "src", ScheduleError, 0, endpoint),
             whole_number(dst, "dst", ScheduleError, 0, endpoint),

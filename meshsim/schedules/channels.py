@@ -19,7 +19,8 @@ def ring_orders(request: ScheduleRequest) -> Ints:
     Hosts are visited in group order, so a poor placement gives a slow ring. On a generic shape
     there is one channel, as in the textbooks, unless the request asks for more.
     """
-    hosts, ranks = request.hosts, np.arange(request.ranks)
+    hosts = request.hosts
+    ranks = np.arange(request.ranks)
     orders = ranks[None]
     if hosts is not None and hosts.min() != hosts.max():
         orders = _across_hosts(hosts)

@@ -37,7 +37,8 @@ class Goal:
 
     def wanted(self, rank: int, chunk: int, chunks: int) -> tuple[int, int] | None:
         """(which chunk, a bit for each rank that contributes it), or None if anything will do."""
-        everyone, per_part = (1 << self.ranks) - 1, max(1, chunks // self.ranks)
+        everyone = (1 << self.ranks) - 1
+        per_part = max(1, chunks // self.ranks)
         owner, within = divmod(chunk, per_part)
         match self.collective:
             case "all_reduce" | "barrier":

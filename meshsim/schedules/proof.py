@@ -54,7 +54,8 @@ def prove(goal: Goal, chunks: int, tables: Iterable[TransferTable]) -> None:
             written |= after
 
     for rank, chunk in itertools.product(range(goal.ranks), range(chunks)):
-        wanted, found = goal.wanted(rank, chunk, chunks), held((rank, chunk))
+        wanted = goal.wanted(rank, chunk, chunks)
+        found = held((rank, chunk))
         if wanted and found and (fault := _fault(found, *wanted, goal.collective == "barrier")):
             raise ScheduleError(
                 f"this is no {goal.collective}: chunk {chunk} of rank {rank} {fault}."

@@ -67,5 +67,6 @@ class ScheduleRequest:
     def _grouped_by(self, labels: Ints) -> Groups:
         ranks = np.lexsort((self.members, labels))
         sizes = np.unique(labels, return_counts=True)[1]
-        group, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes) - sizes
+        group = np.repeat(np.arange(len(sizes)), sizes)
+        starts = np.cumsum(sizes) - sizes
         return Groups(ranks, group, np.arange(self.ranks) - starts[group], starts, sizes)

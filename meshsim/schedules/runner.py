@@ -79,7 +79,8 @@ def _run_table(
     _, per_row, width = state.shape
     sources, targets = table.src * per_row + table.chunk, table.dst * per_row + table.into
     # The first chunk to reach an empty slot has nothing to be reduced with.
-    reduces, arrivals = table.reduce.copy(), np.flatnonzero(empty[targets])
+    reduces = table.reduce.copy()
+    arrivals = np.flatnonzero(empty[targets])
     reduces[arrivals[np.unique(targets[arrivals], return_index=True)[1]]] = False
     empty[targets] = False
     if reduces.any():

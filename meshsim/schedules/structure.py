@@ -24,7 +24,8 @@ def unnamed_chunks(pattern: Pairs | AllPairs, count: int | np.ndarray) -> Send:
 def fan_in(steps: Sequence[Step], ranks: int) -> int:
     """The most messages that are reduced into one chunk in one step, at the rank that adds most."""
     reducing = [(step, [send for send in step.sends if send.reduce]) for step in steps]
-    added, most = np.zeros(ranks), 0
+    added = np.zeros(ranks)
+    most = 0
     for step, sends in reducing:
         for send in sends:
             if isinstance(pattern := send.pattern, Pairs):
@@ -34,7 +35,8 @@ def fan_in(steps: Sequence[Step], ranks: int) -> int:
                 peers = pattern.groups.shape[1] - 1
                 added[pattern.groups] += send.count * step.repeat * peers
                 most = max(most, 1 if pattern.shift_by_shift else peers)
-    busiest, first_turn = int(added.argmax()), np.zeros((1, 1), int)
+    busiest = int(added.argmax())
+    first_turn = np.zeros((1, 1), int)
     for _, sends in reducing:
         arrivals: Counter[tuple[int, int]] = Counter()
         for send in sends:
@@ -48,7 +50,9 @@ def fan_in(steps: Sequence[Step], ranks: int) -> int:
 
 def with_pipelines(steps: Sequence[Step]) -> tuple[Step, ...]:
     """Plain steps, with each run that streams chunks down the same paths made one pipeline."""
-    sent, found, start = _sent_by_step(join(list(tabulate(steps)))), [], 0
+    sent = _sent_by_step(join(list(tabulate(steps))))
+    found = []
+    start = 0
     weights = [sum(count * abs(hash(key)) for key, count in each.items()) for each in sent]
     while start < len(steps):
         for turns in range(_first_drop(sent, start), 1, -1):
@@ -69,7 +73,8 @@ def _sent_by_step(table: TransferTable) -> list[_Sent]:
     ends = np.concatenate([table.src * width + table.chunk, table.dst * width + table.into])
     used, slots = np.unique(ends, return_inverse=True)
     chunk, into = slots.reshape(2, -1)
-    hops, sent = np.zeros(len(used), np.int64), []
+    hops = np.zeros(len(used), np.int64)
+    sent = []
     for rows in by_step(table._replace(chunk=chunk, into=into)):
         behind = hops[rows.chunk]  # all read the state from before their step
         np.maximum.at(hops, rows.into, behind + (rows.src != rows.dst))

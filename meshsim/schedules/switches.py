@@ -53,11 +53,13 @@ def _search(topology: Topology, members: Ints, reducers: Ints) -> Ints:
             f"a group is not on one reducing switch, and {len(reducers):,} others are too many to "
             f"search (the limit is {_MAX_SEARCHED_SWITCHES})"
         )
-    chosen, best = np.full(len(members), -1), np.full(len(members), np.inf)
+    chosen = np.full(len(members), -1)
+    best = np.full(len(members), np.inf)
     for switch in reducers.tolist():
         out, back = (
             search_router_of(topology).hops_from(switch, way)[members] for way in (False, True)
         )
         hops = np.where(np.minimum(out, back) < 0, np.inf, out + back).sum(axis=1)
-        chosen, best = np.where(hops < best, switch, chosen), np.minimum(hops, best)
+        chosen = np.where(hops < best, switch, chosen)
+        best = np.minimum(hops, best)
     return chosen

@@ -160,7 +160,8 @@ class Mesh:
         """The sub-mesh at given coordinates, without those axes."""
         offset = 0
         for name in axis_names_in(list(coordinates), self.axis_names):
-            mode, what = self._modes[name], f"the coordinate on {name!r}"
+            mode = self._modes[name]
+            what = f"the coordinate on {name!r}"
             offset += mode(whole_number(coordinates[name], what, ShardingError, 0, mode.size() - 1))
         modes = {name: mode for name, mode in self._modes.items() if name not in coordinates}
         return self._of(modes, self.topology, self._given_ranks[offset:])
@@ -176,7 +177,8 @@ class Mesh:
     def unflatten(self, axis: str, sizes: Mapping[str, int]) -> "Mesh":
         """Split an axis into several, row-major."""
         (name,) = axis_names_in((axis,), self.axis_names)
-        parts, mode = _checked_shape(sizes), self._modes[name]
+        parts = _checked_shape(sizes)
+        mode = self._modes[name]
         split = Layout(tuple(parts.values()))
         if split.size() != mode.size():
             raise ShardingError(

@@ -75,7 +75,8 @@ class NamedSharding:
 
     def indices(self, shape: Shape) -> tuple[tuple[slice, ...], ...]:
         """The slices of the global array that each device holds, in mesh order."""
-        shape, sizes = checked_shape(shape), self.mesh.shape
+        shape = checked_shape(shape)
+        sizes = self.mesh.shape
         by_dimension = axes_by_dimension(self.spec, len(shape))
         slices = []
         for size, axes in zip(shape, by_dimension, strict=True):
@@ -91,7 +92,8 @@ class NamedSharding:
         >>> print(NamedSharding(Mesh({"x": 2, "y": 3}), P(None, "x")).layout((4, 10)))
         ((2, 3), (4, 5)):((5, 0), (10, 1))
         """
-        shape, sizes = checked_shape(shape), self.mesh.shape
+        shape = checked_shape(shape)
+        sizes = self.mesh.shape
         by_dimension = axes_by_dimension(self.spec, len(shape))
         tile = []
         for dimension, (size, axes) in enumerate(zip(shape, by_dimension, strict=True)):
@@ -114,7 +116,8 @@ class NamedSharding:
 
     def _placement(self, ndim: int) -> list[Any]:
         """By rank, the place along each dimension's cuts, and among the partial sums."""
-        sizes, by_rank = self.mesh.shape, np.argsort(self.mesh.ranks)
+        sizes = self.mesh.shape
+        by_rank = np.argsort(self.mesh.ranks)
 
         def place(axes: Sequence[str]) -> bytes:
             return indices_of(block_numbers(sizes, axes))[by_rank].tobytes()

@@ -15,7 +15,8 @@ _MOST_LISTED = 16
 def rank_table(axes: Mapping[str, int], in_order: Ints) -> str:
     """The rank at each place, with the last axis across."""
     *down, (across, width) = axes.items() or [("rank", 1)]
-    names, ranks = [name for name, _ in down], in_order.reshape(-1, width)
+    names = [name for name, _ in down]
+    ranks = in_order.reshape(-1, width)
     columns = range(min(width, _MOST_LISTED))
     dots = ["..."] * (width > _MOST_LISTED)
     header = [*names, *(f"{across}={i}" for i in columns), *dots]

@@ -17,7 +17,8 @@ class ProgressBar(contextlib.ExitStack):
 
     def __init__(self, title: str, total: int, wanted: bool) -> None:
         super().__init__()
-        self._title, self._total = title, total
+        self._title = title
+        self._total = total
         self._next_redraw = time.monotonic() + QUIET_SECONDS if wanted else math.inf
         self._bar: Progress | None = None
 

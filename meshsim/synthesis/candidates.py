@@ -35,8 +35,12 @@ class Candidates:
     """Makes the schedules of each cut. `tick` is that of a `Clock`."""
 
     def __init__(self, goal: Goal, hops: Hops, nbytes: int, tick: Callable[[], float]) -> None:
-        self._goal, self._hops, self._nbytes, self._tick = goal, hops, max(1, nbytes), tick
-        self._is_flow, self._roots = goal.collective == "all_to_all", len(roots_of(goal))
+        self._goal = goal
+        self._hops = hops
+        self._nbytes = max(1, nbytes)
+        self._tick = tick
+        self._is_flow = goal.collective == "all_to_all"
+        self._roots = len(roots_of(goal))
         self._hastes: tuple[float, ...] = _HASTES_OF_FLOWS if self._is_flow else _HASTES_OF_TREES
         self._forest = functools.cache(functools.partial(pack_trees, goal, hops, tick=tick))
         self._flows = functools.cache(functools.partial(balance_flows, hops, tick=tick))
@@ -54,12 +58,14 @@ class Candidates:
 
     def of_cut(self, cut: int, with_fewest_steps: bool) -> Iterator[Schedule]:
         """Each that is the quickest so far by a rough count and, if asked, the shortest."""
-        least, best = math.inf, self._hastes[-1]
+        least = math.inf
+        best = self._hastes[-1]
         for haste in reversed(self._hastes):
             plan = self._plan(cut, haste)
             timed = in_least_time(plan, self._hops, self._nbytes, self._tick)
             if timed.time < least:
-                least, best = timed.time, haste
+                least = timed.time
+                best = haste
                 yield self._schedule(plan, timed.step)
         if with_fewest_steps:
             yield self._schedule(plan, in_fewest_steps(plan, self._hops, self._nbytes).step)

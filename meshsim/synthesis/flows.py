@@ -28,7 +28,8 @@ class Flows(NamedTuple):
 
 def _walk_back(before: Ints, origin: Ints, way: Ints, end: Ints) -> list[tuple[Ints, Ints, Ints]]:
     """From the last hop of each path to the first: (which paths, sender, receiver)."""
-    legs, paths = [], np.arange(len(end))
+    legs = []
+    paths = np.arange(len(end))
     while len(paths):
         start = before[way[paths], origin[paths], end]
         legs.append((paths, start, end))
@@ -59,7 +60,8 @@ def balance_flows(hops: Hops, haste: float, tick: Callable[[], float]) -> Flows:
     from scipy.sparse.csgraph import shortest_path
 
     cost = hops.usable.astype(float)  # at first, each takes the fewest hops
-    rounds, mean = [], np.zeros(hops.seconds.shape[1])
+    rounds = []
+    mean = np.zeros(hops.seconds.shape[1])
     for number, sharpness in enumerate(np.geomspace(*_SHARPNESS, _ROUNDS)):
         tick()
         before = shortest_path(cost * hops.usable, return_predecessors=True)[1].astype(np.int64)
@@ -115,7 +117,8 @@ def plan_of_flows(hops: Hops, flows: Flows, per_pair: int) -> Plan:
     hops_left = np.repeat(np.arange(len(legs)), [len(paths) for paths, _, _ in legs])
     target = path * (len(legs) + 1) + hops_left
     chunk = end[path] * per_pair + place[path]
-    copies, turn = np.zeros(len(path), bool), (place[path] + pair[path] * _GOLDEN % 1) / per_pair
+    copies = np.zeros(len(path), bool)
+    turn = (place[path] + pair[path] * _GOLDEN % 1) / per_pair
     hop = hops.between[start, stop]
     return Plan(hops.ranks * per_pair, hop, chunk, target + 1, target, copies, turn)
 
@@ -126,10 +129,12 @@ def with_slots(plan: Plan, table: TransferTable, ranks: int) -> TransferTable:
     A chunk waits in scratch at each stop on its way. It waits at its goal too, if the chunk that
     has its place has yet to leave, and then moves in as that one goes.
     """
-    per_pair, count = plan.chunks // ranks, len(plan.hop)
+    per_pair = plan.chunks // ranks
+    count = len(plan.hop)
     leaving = np.full(len(plan.arrivals) + 1, -1)
     leaving[plan.source] = np.arange(count)
-    onward, is_first = leaving[plan.target], plan.arrivals[plan.source] == 0
+    onward = leaving[plan.target]
+    is_first = plan.arrivals[plan.source] == 0
     vacated = np.zeros((ranks, plan.chunks), np.int64)
     vacated[table.src[is_first], table.chunk[is_first]] = table.step[is_first]
     origin = table.src.copy()
@@ -139,7 +144,8 @@ def with_slots(plan: Plan, table: TransferTable, ranks: int) -> TransferTable:
     until = np.where(onward >= 0, table.step[onward], vacated[table.dst, home])
 
     waits = np.flatnonzero(until > table.step)
-    into, chunk = home.copy(), table.chunk.copy()
+    into = home.copy()
+    chunk = table.chunk.copy()
     into[waits] = plan.chunks + _scratch(table.dst[waits], table.step[waits], until[waits], ranks)
     chunk[onward[onward >= 0]] = into[onward >= 0]
     late = waits[onward[waits] < 0]

@@ -52,7 +52,8 @@ class Hops:
 
     def routes(self, nbytes: float) -> Routes:
         """For the kernels: the seconds that a chunk of this size takes on each link."""
-        starts, links = self.seconds.indptr.astype(np.int64), self.seconds.indices.astype(np.int64)
+        starts = self.seconds.indptr.astype(np.int64)
+        links = self.seconds.indices.astype(np.int64)
         return Routes(starts, links, self.seconds.data * nbytes, self.latency)
 
     def load(self, chunks: Floats | Ints, nbytes: float) -> Floats:

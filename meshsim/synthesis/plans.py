@@ -37,7 +37,8 @@ class Plan:
     @cached_property
     def ahead(self) -> Ints:
         """By transfer, the most hops that its chunk still has to make after it."""
-        height, hops = np.zeros(len(self.arrivals), np.int64), 0
+        height = np.zeros(len(self.arrivals), np.int64)
+        hops = 0
         longer = np.arange(len(self.hop))
         while len(longer):
             hops += 1

@@ -65,7 +65,8 @@ def synthesize(
     >>> e.algorithm, e.lower_bound / e.time > 0.98
     ('synthesized', True)
     """
-    placement, size = place(on, axis), parse_size(nbytes)
+    placement = place(on, axis)
+    size = parse_size(nbytes)
     goal = Goal.checked(collective, placement.ranks, root, None)
     _check(goal, placement)
     with TimeLimit(math.inf if time_limit is None else parse_time(time_limit), progress) as clock:
@@ -108,15 +109,21 @@ def _search(
     has_library = placement.topology.calibration is not None
     # Where the bound can be reached, getting near it comes before being loadable.
     can_reach = goal.collective in ("all_gather", "reduce_scatter") and not has_library
-    cuts, bound = candidates.cuts(), built_in.lower_bound
-    best, in_vain, work_by_cut = math.inf, 0, 0.0
+    cuts = candidates.cuts()
+    bound = built_in.lower_bound
+    best = math.inf
+    in_vain = 0
+    work_by_cut = 0.0
     for number, cut in enumerate(cuts):
         if work_by_cut * cut > _LOADABLE and not (can_reach and best > _FAR * bound):
             return
-        clock.done, before, work = number / len(cuts), best, 0
+        clock.done = number / len(cuts)
+        before = best
+        work = 0
         for schedule in candidates.of_cut(cut, with_fewest_steps=has_library):
             yield (priced := cheapest(goal, built_in.nbytes, placement, schedule))
-            best, work = min(best, priced.time), max(work, _most_work(schedule))
+            best = min(best, priced.time)
+            work = max(work, _most_work(schedule))
         in_vain = 0 if best < _WORTH_IT * before or work < _TOO_FEW else in_vain + 1
         work_by_cut = work / cut
         if in_vain == 2 or best <= _NEAR * bound:

@@ -17,7 +17,9 @@ class TimeLimit(ProgressBar):
     def __init__(self, limit: float, progress: bool) -> None:
         super().__init__("synthesizing", 1, progress)
         self.done = 0.0
-        self._start, self._limit, self._deadline = time.monotonic(), limit, limit
+        self._start = time.monotonic()
+        self._limit = limit
+        self._deadline = limit
 
     @contextlib.contextmanager
     def until(self, share: float) -> Iterator[None]:

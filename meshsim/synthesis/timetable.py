@@ -58,11 +58,15 @@ def _loads(plan: Plan, hops: Hops, nbytes: float) -> Floats:
 
 def _timetable(plan: Plan, hops: Hops, nbytes: float, style: _Style, order: Ints) -> Timetable:
     """Step after step, send those that are ready and fit, in this order."""
-    routes, left = hops.routes(nbytes / plan.chunks), _loads(plan, hops, nbytes)
+    routes = hops.routes(nbytes / plan.chunks)
+    left = _loads(plan, hops, nbytes)
     hop, source, target = plan.hop[order], plan.source[order], plan.target[order]
-    awaited, step = np.append(plan.arrivals, 1), np.empty_like(order)
-    total, gap = left.max(), hops.latency[hop].mean()
-    elapsed, number = 0.0, 0
+    awaited = np.append(plan.arrivals, 1)
+    step = np.empty_like(order)
+    total = left.max()
+    gap = hops.latency[hop].mean()
+    elapsed = 0.0
+    number = 0
     while len(ready := np.flatnonzero((awaited == 0).take(source))):
         budgets = style.length(total, elapsed, left.max()) * _STRETCHES
         loads = np.zeros((len(budgets), len(left)))
@@ -101,14 +105,16 @@ def in_least_time(plan: Plan, hops: Hops, nbytes: float, tick: Callable[[], floa
     guess = 2 ** int(np.log2(max(1, min(by_latency, by_chunks))))
     better: _Style | None = _Style(guess, tapers=guess >= 16, farthest_first=True)
     while better:
-        style, to_beat = better, timed(better).time * _GAIN
+        style = better
+        to_beat = timed(better).time * _GAIN
         better = next((each for each in style.neighbours() if timed(each).time < to_beat), None)
 
     # Timed from its end, a plan shows which transfers cannot wait, and those then go first.
     best = latest = timed(style)
     for reversal in range(_MOST_REVERSALS):
         tick()
-        is_backwards, before = reversal % 2 == 0, best.time
+        is_backwards = reversal % 2 == 0
+        before = best.time
         order = np.argsort(-latest.step, kind="stable")
         latest = _timetable(plan.backwards if is_backwards else plan, hops, nbytes, style, order)
         if latest.time < best.time:

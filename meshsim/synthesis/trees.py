@@ -36,9 +36,11 @@ def pack_trees(
     goal: Goal, hops: Hops, count: int, haste: float, tick: Callable[[], float]
 ) -> Forest:
     """`count` trees for each root and phase. The more `haste`, the shallower they are."""
-    phases, n = _PHASES[goal.collective], goal.ranks
+    phases = _PHASES[goal.collective]
+    n = goal.ranks
     _, root, inward = np.array(np.meshgrid(range(count), roots_of(goal), phases, indexing="ij"))
-    size, links = root.size, hops.seconds.shape[1]
+    size = root.size
+    links = hops.seconds.shape[1]
     forest = Forest(
         root.ravel(), inward.ravel(), np.full((size, n), -1), np.full(size, np.inf), np.zeros(links)
     )
@@ -60,11 +62,14 @@ def pack_trees(
 
 def plan_of_trees(goal: Goal, hops: Hops, forest: Forest, per_root: int) -> Plan:
     """Each root has `per_root` chunks, shared equally among its trees."""
-    phases, roots, n = _PHASES[goal.collective], np.array(roots_of(goal)), goal.ranks
+    phases = _PHASES[goal.collective]
+    roots = np.array(roots_of(goal))
+    n = goal.ranks
     trees = forest.hop.reshape(-1, len(roots), len(phases), n)
     by_chunk = np.repeat(trees, per_root // len(trees), axis=0)
     place, owner, phase, _ = found = np.nonzero(by_chunk >= 0)
-    hop, chunk = by_chunk[found], owner * per_root + place
+    hop = by_chunk[found]
+    chunk = owner * per_root + place
     # The phases of an all-reduce have stops of their own, and meet at the root.
     source, target = (
         (chunk * len(phases) + phase * (rank != roots[owner])) * n + rank

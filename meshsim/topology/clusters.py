@@ -101,7 +101,8 @@ def wire_nodes(racks: Ints, node: NodeDesign) -> Wiring:
     hosts = np.arange(device_count(len(racks) * node.devices)) // node.devices
     wiring = Wiring(len(hosts), node.device_type, hosts, forwards=node.direct_links is not None)
     if node.direct_links is not None:
-        devices, (first, second) = wiring.devices.reshape(len(racks), -1), node.direct_links.T
+        devices = wiring.devices.reshape(len(racks), -1)
+        (first, second) = node.direct_links.T
         wiring.connect(devices[:, first], devices[:, second], node.link)
     elif node.devices * np.bincount(racks).max() > 1:
         numbers = np.arange(racks[-1] + 1)
@@ -115,7 +116,8 @@ def wire_nodes(racks: Ints, node: NodeDesign) -> Wiring:
 
 def add_nics(wiring: Wiring, node: NodeDesign) -> Ints:
     """Returns a row of NICs for each node."""
-    nodes, count = len(wiring.devices) // node.devices, len(np.unique(node.nic_links[:, 1]))
+    nodes = len(wiring.devices) // node.devices
+    count = len(np.unique(node.nic_links[:, 1]))
     within_edge_limit(3 * nodes * count)
     hosts = np.repeat(np.arange(nodes), count)
     return wiring.numbered_switches(Numbered("nic", nodes, count), hosts).reshape(nodes, -1)
@@ -136,7 +138,8 @@ def wire_leaves(
     Column k is on `rail[k]`, and is as fast as `speeds[k]` if that is not the fabric's link.
     """
     per_leaf = min(len(nics), fabric.tiers[0].nodes)
-    pods, rails = -(-len(nics) // per_leaf), int(rail.max()) + 1
+    pods = -(-len(nics) // per_leaf)
+    rails = int(rail.max()) + 1
     names = [f"leaf{pod}.{i}" for pod in range(pods) for i in range(rails)]
     leaves = wiring.switches(names, reduces=fabric.leaves_reduce).reshape(pods, rails)
     above = leaves[np.arange(len(nics))[:, None] // per_leaf, rail]

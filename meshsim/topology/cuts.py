@@ -34,7 +34,9 @@ def _cuts(network: Network, members: Ints, root: int) -> Iterator[Flags]:
 
 class _Flows:
     def __init__(self, tail: Ints, head: Ints, bandwidth: Floats, nodes: int) -> None:
-        self.tail, self.head, self.nodes = tail, head, nodes
+        self.tail = tail
+        self.head = head
+        self.nodes = nodes
         self.capacity = bandwidth / bandwidth.sum()
 
     def width(self, side: Flags) -> float:
@@ -44,7 +46,8 @@ class _Flows:
         """The side of the sources, when each node has so much to send to the sink."""
         from scipy import sparse  # slow to import, and only needed here
 
-        source, nodes = self.nodes, np.arange(self.nodes)
+        source = self.nodes
+        nodes = np.arange(self.nodes)
         ends = np.append(self.tail, np.full(self.nodes, source)), np.append(self.head, nodes)
         # SciPy takes whole numbers. Rounding can only pick another cut, which is a bound too.
         whole = np.ceil(np.append(self.capacity, np.minimum(supply, 2)) * 2**28).astype(np.int32)

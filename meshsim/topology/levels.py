@@ -18,7 +18,8 @@ def levels_of(network: Network) -> list[Ints]:
 
     Each level's parts are made of whole parts of the level before.
     """
-    nodes, devices = np.arange(len(network.names)), network.devices
+    nodes = np.arange(len(network.names))
+    devices = network.devices
     lowest = np.full(len(network.host_names) + 1, len(nodes))
     np.minimum.at(lowest, network.host, nodes)
     part = np.where(network.host >= 0, lowest[network.host], nodes)

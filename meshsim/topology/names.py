@@ -26,7 +26,8 @@ class Names(Sequence[Hashable]):
     """It reads and prints as the tuple of all the names in its blocks."""
 
     def __init__(self, blocks: Iterable[Sequence[Hashable] | Numbered], count: int) -> None:
-        self._blocks, self._count = tuple(blocks), count
+        self._blocks = tuple(blocks)
+        self._count = count
 
     @cached_property
     def _listed(self) -> tuple[Hashable, ...]:

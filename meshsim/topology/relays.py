@@ -41,7 +41,8 @@ def _on_the_network(direct: Router) -> Flags:
 
 def _trays(star: ShortInts, host: Ints) -> ShortInts:
     """By node, a number for its pair of NVLink switch and host, and 0 if it has no such switch."""
-    tray, devices = np.zeros_like(star), np.flatnonzero(star >= 0)
+    tray = np.zeros_like(star)
+    devices = np.flatnonzero(star >= 0)
     keys = star[devices] * np.int64(len(star)) + host[devices] + 1
     ordered = np.sort(keys, kind="stable")  # they mostly are in order, and then this is quick
     tray[devices] = np.searchsorted(ordered, keys) + 1
@@ -71,7 +72,8 @@ class Neighbours:
         same_tray = np.diff(self._tray[doors]) == 0
         leaves = self.leaf[doors]
         pods = joined(nodes, leaves[:-1][same_tray], leaves[1:][same_tray])
-        self.has_rails, self.pod = bool(same_tray.any()), np.append(pods, np.int32(-1))[self.leaf]
+        self.has_rails = bool(same_tray.any())
+        self.pod = np.append(pods, np.int32(-1))[self.leaf]
         self._reached = _on_the_network(direct)
         has_help = np.zeros(len(nodes) + 1, bool)
         has_help[self.star[self._reached]] = True
@@ -113,13 +115,17 @@ class RelayRouter(Router):
 
     def __init__(self, direct: Router, neighbours: Neighbours, pxn: bool) -> None:
         super().__init__(direct.network, direct.bundles)
-        self.direct, self._near, self._pxn = direct, neighbours, pxn
-        self.stranded, self.batch = neighbours.stranded, direct.batch
+        self.direct = direct
+        self._near = neighbours
+        self._pxn = pxn
+        self.stranded = neighbours.stranded
+        self.batch = direct.batch
         self._any_stranded = self.stranded.any()
 
     def _relayed(self, pairs: Ints) -> Ints:
         """The rows that may need a neighbour."""
-        near, (src, dst) = self._near, pairs.T
+        near = self._near
+        (src, dst) = pairs.T
         pod = near.pod.take(pairs)
         rows = np.flatnonzero(pod[:, 0] == pod[:, 1]) if self._pxn else src[:0]
         rows = rows[near.leaf[src[rows]] != near.leaf[dst[rows]]]
@@ -131,7 +137,9 @@ class RelayRouter(Router):
 
     def stops(self, pairs: Ints) -> Ints:
         """For each pair, a row: the source, where it leaves and enters, and the destination."""
-        near, stops, rows = self._near, pairs[:, [0, 0, 1, 1]], self._relayed(pairs)
+        near = self._near
+        stops = pairs[:, [0, 0, 1, 1]]
+        rows = self._relayed(pairs)
         src, dst = pairs[rows].T
         way_out = near.door(src, dst)
         stops[rows, 1] = np.where(way_out >= 0, way_out, src)
@@ -177,22 +185,26 @@ class RelayRouter(Router):
 
         The routes to the peers on one leaf differ only past that leaf, where PXN changes nothing.
         """
-        near, span = self._near, np.int64(len(self._near.leaf) + 1)
+        near = self._near
+        span = np.int64(len(self._near.leaf) + 1)
         in_pod = np.sort(near.pod[groups] * span + near.leaf[groups], axis=1)
         has_rails = (np.diff(in_pod // span) == 0) & (np.diff(in_pod) != 0)
         members = groups[has_rails.any(axis=1)].ravel()
         group = np.arange(len(members)) // groups.shape[1] * span + 1
         leaves, on_leaf = np.unique(group + near.leaf[members], return_inverse=True)
         order = np.argsort(keys := on_leaf * span + near.star[members] + 1)
-        keys, bounds = keys[order], np.append(0, np.cumsum(np.bincount(on_leaf)))
+        keys = keys[order]
+        bounds = np.append(0, np.cumsum(np.bincount(on_leaf)))
         for which, door in near.each_door(members):
             leaf = np.minimum(np.searchsorted(leaves, group[which] + door), len(leaves) - 1)
             is_used = leaves[leaf] == group[which] + door
-            src, leaf = members[which[is_used]], leaf[is_used]
+            src = members[which[is_used]]
+            leaf = leaf[is_used]
             mine = leaf * span + near.star[src] + 1
             over_nvlink = np.searchsorted(keys, mine, "right") - np.searchsorted(keys, mine)
             # They are in order of NVLink switch, so the first or the last is on another.
-            first, last = members[order[bounds[leaf]]], members[order[bounds[leaf + 1] - 1]]
+            first = members[order[bounds[leaf]]]
+            last = members[order[bounds[leaf + 1] - 1]]
             peer = np.where(near.star[first] == near.star[src], last, first)
             yield pairs_of(src, peer), (np.diff(bounds)[leaf] - over_nvlink).astype(float)
 

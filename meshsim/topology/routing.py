@@ -37,7 +37,8 @@ def graph_of(tail: Ints, head: Ints, toll: Ints, latency: Floats, forwards: np.n
     """Index links by both of their ends, for the search kernels."""
     counts = [np.bincount(ends + 1, minlength=len(forwards) + 1) for ends in (tail, head)]
     links = np.argsort([tail, head], axis=1, kind="stable")
-    starts, far_end = np.cumsum(counts, axis=1), np.array([head, tail])
+    starts = np.cumsum(counts, axis=1)
+    far_end = np.array([head, tail])
     return Graph(starts, links, far_end, toll, latency, forwards, np.ones(len(tail)))
 
 
@@ -70,7 +71,8 @@ class Router:
     batch: int | None = None  # how many routes it is best asked for at once, if not for all
 
     def __init__(self, network: Network, bundles: Bundles) -> None:
-        self.network, self.bundles = network, bundles
+        self.network = network
+        self.bundles = bundles
         self.bundle_of_link, self.bandwidth, self.kind = bundles
         self.stranded: Flags = np.zeros(len(network.names), bool)  # by node: it must be relayed
 
@@ -82,8 +84,10 @@ class Router:
     @cached_property
     def narrowest_link(self) -> Ints:
         """By bundle, the first of its narrowest links."""
-        bundle, bandwidth = self.bundle_of_link, self.network.bandwidth
-        least, first = np.full(len(self.kind), np.inf), np.full(len(self.kind), len(bundle))
+        bundle = self.bundle_of_link
+        bandwidth = self.network.bandwidth
+        least = np.full(len(self.kind), np.inf)
+        first = np.full(len(self.kind), len(bundle))
         np.minimum.at(least, bundle, bandwidth)
         links = np.flatnonzero(bandwidth == least[bundle])
         np.minimum.at(first, bundle[links], links)
@@ -111,7 +115,8 @@ class Router:
                 f"hashed routing and damaged tori route each of the {count:,} pairs by itself, "
                 f"and the limit is {MAX_LISTED_PAIRS:,}."
             )
-        load, latency = np.zeros(len(self.bandwidth)), 0.0
+        load = np.zeros(len(self.bandwidth))
+        latency = 0.0
         shifts = np.arange(1, groups.shape[1])
         for batch in np.array_split(shifts, max(1, min(len(shifts), count // _BATCH))):
             peers = (np.arange(groups.shape[1])[:, None] + batch) % groups.shape[1]
@@ -164,7 +169,8 @@ class SearchRouter(Router):
     """Works on every network. Each link is a bundle of its own."""
 
     def __init__(self, network: Network, seed: int | None) -> None:
-        links, kind = np.arange(len(network.tail), dtype=np.int32), narrow_kinds(network)
+        links = np.arange(len(network.tail), dtype=np.int32)
+        kind = narrow_kinds(network)
         super().__init__(network, Bundles(links, network.bandwidth.astype(float), kind))
         toll = network.is_kind("pcie").astype(np.int64)
         self._graph = graph_of(network.tail, network.head, toll, network.latency, network.forwards)
@@ -187,7 +193,8 @@ class SearchRouter(Router):
                     f"and the limit is {MAX_ROUTE_LINKS:,}."
                 )
             room += len(self.bandwidth)
-            larger, used = empty_routes(0, room), routes.starts[done]
+            larger = empty_routes(0, room)
+            used = routes.starts[done]
             larger.links[:used], larger.shares[:used] = routes.links[:used], routes.shares[:used]
             routes = routes._replace(links=larger.links, shares=larger.shares)
         if self._seed == SPREAD and self._links_differ:
@@ -210,7 +217,8 @@ class SearchRouter(Router):
 
     def _all_pairs_by_source(self, groups: Ints) -> tuple[Floats, float]:
         """Search from one of each set of like sources, and even the load out among like links."""
-        orbit, stands_for = np.arange(len(self.bandwidth)), np.ones(groups.shape, np.int64)
+        orbit = np.arange(len(self.bandwidth))
+        stands_for = np.ones(groups.shape, np.int64)
         if groups.size > _FEW_SOURCES:
             orbit, stands_for = orbits(self.network, groups)
         if (sources := np.count_nonzero(stands_for)) * len(orbit) > MAX_SEARCHED_LINKS:
@@ -235,7 +243,8 @@ class SearchRouter(Router):
         That comes to the same where tied paths differ in the width of one link.
         """
         graph = self._graph._replace(weight=bandwidth / np.exp(np.log(bandwidth).mean()))
-        load, search = np.zeros(len(bandwidth)), new_search(graph)
+        load = np.zeros(len(bandwidth))
+        search = new_search(graph)
         wanted = np.zeros(len(self.network.names), bool)
         rows = zip(np.array(groups, order="C"), amounts, strict=True)
         return load, max(load_all_pairs(graph, search, *row, wanted, load) for row in rows)
@@ -261,7 +270,8 @@ class SearchRouter(Router):
         for extent, _ in self.network.torus:
             stride = span // extent
             flows = (counts(groups // stride).T @ counts(groups % span)).tocoo()
-            dst, src = flows.row.astype(np.int64) * stride, flows.col
+            dst = flows.row.astype(np.int64) * stride
+            src = flows.col
             yield pairs_of(dst // span * span + src, dst + src % stride), flows.data
             span = stride
 

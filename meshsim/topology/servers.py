@@ -56,7 +56,8 @@ def wire_servers(
     server: Server, nodes: int, oversubscription: float, device_type: DeviceType, name: str
 ) -> Topology:
     """An ideal cluster of such servers, with a rail for each NIC."""
-    nodes, size = device_count(nodes, "nodes"), len(server.direct)
+    nodes = device_count(nodes, "nodes")
+    size = len(server.direct)
     tiers = (checked_tier(NODES_PER_LEAF, oversubscription),)
     hosts = np.arange(device_count(nodes * size)) // size
     wiring = Wiring(len(hosts), device_type, hosts, forwards=not server.switches)
@@ -82,7 +83,8 @@ def wire_servers(
 
 
 def _wire_gpu_links(wiring: Wiring, gpus: Ints, server: Server) -> None:
-    link, hosts = cable(server.link_bandwidth, LINK_LATENCY, "nvlink"), np.arange(len(gpus))
+    link = cable(server.link_bandwidth, LINK_LATENCY, "nvlink")
+    hosts = np.arange(len(gpus))
     for number, links in enumerate(server.switches):
         suffix = f".{number}" * (len(server.switches) > 1)
         hubs = wiring.switches([f"nvswitch{host}{suffix}" for host in hosts], hosts)
@@ -101,7 +103,8 @@ def _wire_tree(wiring: Wiring, part: Part, ports: Mapping[int | str, Ints]) -> t
     below = [_wire_tree(wiring, each, ports) for each in part.below]
     if len(below) == 1:  # a hub over one part is only a link, which may be the narrower
         return below[0][0], min(below[0][1], part.bandwidth)
-    hosts, (kind, number) = np.arange(len(ports[0])), str(part.name).split(".")
+    hosts = np.arange(len(ports[0]))
+    (kind, number) = str(part.name).split(".")
     hubs = wiring.switches([f"{kind}{host}.{number}" for host in hosts], hosts)
     for nodes, bandwidth in below:
         wiring.connect(nodes, hubs, cable(bandwidth, LINK_LATENCY, "pcie"))

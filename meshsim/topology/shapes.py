@@ -70,7 +70,8 @@ def torus(
         raise TopologyError(f"wrap has {len(wraps)} entries, but the shape has {len(extents)}.")
     dimensions = tuple((n, bool(wraps) and n > 2) for n, wraps in zip(extents, wraps, strict=True))
     wiring = Wiring(math.prod(extents), device_type)
-    grid, link = wiring.devices.reshape(extents), cable(bandwidth, latency, kind)
+    grid = wiring.devices.reshape(extents)
+    link = cable(bandwidth, latency, kind)
     for axis, (_, closed) in enumerate(dimensions):
         connect_line(wiring, np.moveaxis(grid, axis, -1), link, closed)
     return Topology._of(wiring.network(dimensions), f"torus({'x'.join(map(str, extents))})")
@@ -123,7 +124,8 @@ def fat_tree(
     A leaf's bandwidth up is its bandwidth down over `oversubscription`. With `reduces`, the leaves
     can reduce.
     """
-    wiring, link = Wiring(n, device_type), cable(bandwidth, latency)
+    wiring = Wiring(n, device_type)
+    link = cable(bandwidth, latency)
     ports = min(n, device_count(devices_per_leaf, "devices_per_leaf"))
     leaves = wiring.switches([f"leaf{i}" for i in range(-(-n // ports))], reduces=reduces)
     wiring.connect(wiring.devices, leaves[wiring.devices // ports], link)
@@ -147,7 +149,8 @@ def dragonfly(
     groups = device_count(groups, "groups")
     per_group = device_count(routers_per_group, "routers_per_group")
     per_router = device_count(devices_per_router, "devices_per_router")
-    wiring, link = Wiring(groups * per_group * per_router, device_type), cable(bandwidth, latency)
+    wiring = Wiring(groups * per_group * per_router, device_type)
+    link = cable(bandwidth, latency)
     far = cable(
         bandwidth if global_bandwidth is None else global_bandwidth,
         latency if global_latency is None else global_latency,

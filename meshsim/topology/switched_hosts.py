@@ -41,7 +41,8 @@ def wire_switched_hosts(
     """
     racks = _racks(switches, node.nodes_per_switch)
     wiring = wire_nodes(np.array(list(racks.values())), node)
-    nics, place = add_nics(wiring, node), {host: i for i, host in enumerate(racks)}
+    nics = add_nics(wiring, node)
+    place = {host: i for i, host in enumerate(racks)}
     wire_slots(wiring, nics, node)
     below = {name: np.array([place[h] for h in each.hosts], int) for name, each in switches.items()}
     leaves_above = np.bincount(np.concatenate(list(below.values())))

@@ -26,7 +26,8 @@ def orbits(network: Network, groups: Ints) -> tuple[Ints, Ints]:
     >>> orbits(damaged._network, np.arange(8)[None])[1].tolist()
     [[2, 0, 6, 0, 0, 0, 0, 0]]
     """
-    links, forwards = len(network.tail), network.forwards
+    links = len(network.tail)
+    forwards = network.forwards
     group_nodes = len(forwards) + np.arange(len(groups))
     tail = np.append(network.tail, np.repeat(group_nodes, groups.shape[1]))
     head = np.append(network.head, groups)
@@ -55,8 +56,11 @@ def _counterparts(
     """Pairs of links that have the same role in twins. Nodes match by their order in a part."""
     near, far = np.append(tail, head), np.append(head, tail)
     ends = np.flatnonzero(part[near] >= 0)
-    near, far, (is_head, link) = near[ends], far[ends], np.divmod(ends, len(tail))
-    place, own = place_among_equals(part), part[near]
+    near = near[ends]
+    far = far[ends]
+    (is_head, link) = np.divmod(ends, len(tail))
+    place = place_among_equals(part)
+    own = part[near]
     leads_to = np.where(part[far] == own, -1 - place[far], far)
     role = _hashed(flavour[link], is_head, place[near], leads_to)
     wiring = np.zeros(len(part), np.uint64)

@@ -82,7 +82,8 @@ def join_leaves(
     A row of `leaves` serves the same nodes, and each leaf has `ports` links like `link` below it.
     Each leaf is linked to every spine of its pod. Higher up, one switch stands for each set.
     """
-    switches, down = leaves, ports * link.bandwidth
+    switches = leaves
+    down = ports * link.bandwidth
     count = math.ceil(ports / tiers[0].oversubscription)
     count = count if spines is None else device_count(spines, "spines")
     for height, (tier, above) in enumerate(zip(tiers, [*tiers[1:], None], strict=True)):
@@ -96,7 +97,9 @@ def join_leaves(
         latency = link.latency if tier.latency is None else tier.latency / 2
         up = Cable(down / tier.oversubscription / count, latency, link.kind)
         wiring.connect(switches[:, :, None], tops[np.arange(rows) // joined, None], up)
-        switches, down, count = tops, up.bandwidth * joined * columns, 1
+        switches = tops
+        down = up.bandwidth * joined * columns
+        count = 1
 
 
 def _names(height: int, sets: int, count: int) -> list[str]:

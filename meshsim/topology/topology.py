@@ -241,7 +241,9 @@ class Topology:
         raise TopologyError(unknown("node", name, self._network.names[-2000:]))
 
     def _links_between(self, u: Hashable, v: Hashable) -> Flags:
-        network, first, second = self._network, self._node(u), self._node(v)
+        network = self._network
+        first = self._node(u)
+        second = self._node(v)
         links: Flags = (network.tail == first) & (network.head == second)
         if not links.any():
             near = [network.names[node] for node in np.unique(network.head[network.tail == first])]
@@ -251,7 +253,8 @@ class Topology:
         return links
 
     def _require_connected(self, cause: str = "") -> None:
-        search, devices = self._search_router, np.arange(self.size)
+        search = self._search_router
+        devices = np.arange(self.size)
         if search.unconnected_pair(devices) and (
             pair := search.unconnected_pair(devices[~self._router.stranded[devices]])
         ):

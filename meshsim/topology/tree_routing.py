@@ -41,7 +41,8 @@ class TreeRouter(Router):
         return self._tree.depth >= 0
 
     def _in_aggregate(self, groups: Ints) -> tuple[Floats, float]:
-        tree, load = self._tree, np.zeros(len(self.bandwidth))
+        tree = self._tree
+        load = np.zeros(len(self.bandwidth))
         below = np.zeros(len(tree.parent), np.int64)
         size = groups.shape[1]
         members = np.take_along_axis(groups, np.argsort(tree.star[groups], axis=1), axis=1).ravel()
@@ -72,7 +73,8 @@ class _Edges(NamedTuple):
 def _merge_twins(network: Network) -> ShortInts:
     """By node, the first switch with the same neighbours. Devices and reducers stay apart."""
     fingerprint = np.zeros(len(network.names), np.uint64)
-    kind, latency_bits = network.kind.astype(np.int32, copy=False), network.latency.view(np.int64)
+    kind = network.kind.astype(np.int32, copy=False)
+    latency_bits = network.latency.view(np.int64)
     add_fingerprints(network.tail, network.head, kind, latency_bits, fingerprint)
     merged = np.arange(len(fingerprint), dtype=np.int32)
     switches = merged[network.devices :][~network.reduces[network.devices :]]
@@ -94,11 +96,14 @@ def _begins(ordered: NDArray[Any]) -> Flags:
 def _merged_edges(network: Network) -> _Edges:
     merged = _merge_twins(network)
     tail, head = merged[network.tail[::2]], merged[network.head[::2]]
-    low, high, descends = np.minimum(tail, head), np.maximum(tail, head), tail > head
+    low = np.minimum(tail, head)
+    high = np.maximum(tail, head)
+    descends = tail > head
     keys = low * np.int64(len(merged))
     keys += high
     order = np.argsort(keys, kind="stable")
-    begins, of_cable = _begins(keys[order]), np.empty_like(low)
+    begins = _begins(keys[order])
+    of_cable = np.empty_like(low)
     of_cable[order] = np.cumsum(begins, dtype=np.int32) - 1
     first = order[begins]
     kind = narrow_kinds(network)[::2][first]
@@ -134,13 +139,17 @@ def tree_router(network: Network) -> TreeRouter | None:
 
 def _tree_of(network: Network, edges: _Edges) -> tuple[Tree, Flags] | None:
     """The tree, with its latencies at zero; and by edge, whether its high end is the child."""
-    nodes, devices, low, high = len(network.names), network.devices, edges.low, edges.high
+    nodes = len(network.names)
+    devices = network.devices
+    low = edges.low
+    high = edges.high
     has_switch_neighbour = np.zeros(nodes, bool)
     has_switch_neighbour[low[low >= devices]] = has_switch_neighbour[high[low >= devices]] = True
     is_spoke = ~has_switch_neighbour[high] & has_switch_neighbour.any()
     is_pcie = edges.kind == network.kind_code("pcie")
     # A slot whose NIC has lost its cable leads nowhere, and its device has no branch.
-    spokes, branches = np.flatnonzero(is_spoke & ~is_pcie), np.flatnonzero(~is_spoke)
+    spokes = np.flatnonzero(is_spoke & ~is_pcie)
+    branches = np.flatnonzero(~is_spoke)
     star, spoke, parent, up = np.full((4, nodes), -1, np.int32)
     served, hub = low[spokes], high[spokes]
     star[served] = star[hub] = hub
@@ -160,7 +169,8 @@ def _tree_of(network: Network, edges: _Edges) -> tuple[Tree, Flags] | None:
         return None
     hangs_low = depth[low] > depth[high]
     child = np.where(hangs_low, low, high)
-    parent[child], up[child] = np.where(hangs_low, high, low), 2 * branches
+    parent[child] = np.where(hangs_low, high, low)
+    up[child] = 2 * branches
     flipped = np.zeros(len(is_spoke), bool)
     flipped[branches[~hangs_low]] = True
     return Tree(parent, depth, up, star, spoke, np.zeros(len(flipped))), flipped
@@ -168,10 +178,13 @@ def _tree_of(network: Network, edges: _Edges) -> tuple[Tree, Flags] | None:
 
 def _depths(low: ShortInts, high: ShortInts, nodes: int) -> ShortInts | None:
     """Each node's distance from a root, if the edges make one shallow tree."""
-    depth, reached, edges = np.full(nodes, -1, np.int32), np.zeros(nodes, bool), len(low)
+    depth = np.full(nodes, -1, np.int32)
+    reached = np.zeros(nodes, bool)
+    edges = len(low)
     frontier = high.max(keepdims=True)
     for level in range(_MAX_DEPTH + 1):
-        depth[frontier], reached[frontier] = level, True
+        depth[frontier] = level
+        reached[frontier] = True
         if not len(low):
             return depth if np.count_nonzero(reached) == edges + 1 else None
         from_low, from_high = reached[low], reached[high]

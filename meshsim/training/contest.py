@@ -23,7 +23,8 @@ from meshsim.training.steps import Step, step_of
 _ROUNDING = 1e-9
 # The engine ranks plans of so many operations in all, which takes a few minutes. A plan counts
 # for some more than it has, since it must be written down and priced.
-_BUDGET, _OVERHEAD = 3 * 2**26, 2**16
+_BUDGET = 3 * 2**26
+_OVERHEAD = 2**16
 # Among more than a few plans, another order of axes is played only if its bound is this far below
 # the time to beat, and this far above the last one that was played.
 _FEW, _WORTH_TRYING, _APART = 256, 0.03, 0.01
@@ -40,7 +41,8 @@ class Entry(NamedTuple):
 
 class Contest:
     def __init__(self, space: Space, entries: Sequence[Entry], progress: bool) -> None:
-        self._space, self._progress = space, progress
+        self._space = space
+        self._progress = progress
         self.entries = sorted(entries, key=lambda entry: (entry.bound, entry.memory.total))
         costs = np.cumsum([entry.operations + _OVERHEAD for entry in self.entries])
         self._finalists = min(len(entries), 1 + int(np.searchsorted(costs, _BUDGET)))
@@ -71,9 +73,11 @@ class Contest:
 
     def front(self) -> list[Step]:
         """A plan is played only if no smaller one is known to be as quick as its bound."""
-        found, least = list[Step](), math.inf
+        found = list[Step]()
+        least = math.inf
         for number in sorted(range(len(self.entries)), key=lambda n: self.entries[n].memory.total):
-            bound, to_beat = self.entries[number].bound, found[0].time if found else math.inf
+            bound = self.entries[number].bound
+            to_beat = found[0].time if found else math.inf
             if bound < (to_beat if number < self._finalists else least):
                 found = front_of([*found, self._step(number)])
             least = min(least, bound)
@@ -113,17 +117,17 @@ class Contest:
 
     def _reordered(self, best: Step, entry: Entry) -> Step:
         """In the best order of its axes. Orders that the screen cannot tell apart count as one."""
-        job, (bound, _, plan, _) = self._space.job, entry
+        job = self._space.job
+        (bound, _, plan, _) = entry
         if (split := _split(plan)) not in self._screens:
             self._screens[split] = Screen(job, self._space.orders(split))
-        screen, is_few = self._screens[split], len(self.entries) <= _FEW
+        screen = self._screens[split]
+        is_few = len(self.entries) <= _FEW
         below, apart = (_ROUNDING, _ROUNDING) if is_few else (_WORTH_TRYING, _APART)
         for other, order in screen.bounds(Program(job, plan), best.time * (1 - below)):
             if bound * (1 + apart) < other < best.time * (1 - below):
-                bound, tried = (
-                    other,
-                    step_of(job, changed_plan(plan, order=screen.orders[order].order)),
-                )
+                bound = other
+                tried = step_of(job, changed_plan(plan, order=screen.orders[order].order))
                 best = tried if tried.time < best.time * (1 - _ROUNDING) else best
         return best
 

@@ -38,12 +38,15 @@ class Job:
         ranks: ArrayLike | None = None,
         imbalance: float = 1.0,
     ) -> None:
-        self.model, self.topology = model, topology
+        self.model = model
+        self.topology = topology
         self.batch = whole_number(batch, "batch, in sequences,", ShardingError, 1, MAX_BATCH)
         self.seq = whole_number(seq, "seq, in tokens,", ShardingError, 1, MAX_SEQ)
         self.allocation = Allocation(topology, ranks)
-        self.device, self.capacity = self.allocation.device, self.allocation.capacity
-        self.software, self.dtype = software_for(software, model, self.device), dtype_name(dtype)
+        self.device = self.allocation.device
+        self.capacity = self.allocation.capacity
+        self.software = software_for(software, model, self.device)
+        self.dtype = dtype_name(dtype)
         if not self.dtype.startswith(("float4", "float8", "float16", "bfloat16")):
             raise ShardingError(
                 f"a step's dtype is bfloat16, float16, float8 or float4, not {self.dtype}."
@@ -98,7 +101,8 @@ class Job:
 
     def parts(self, plan: Parallelism) -> Parts:
         # Of dp and pp, parts know only whether there is anyone else along them.
-        copies, split = plan.dp // plan.replicas * plan.cp, expert_tp_of(plan)
+        copies = plan.dp // plan.replicas * plan.cp
+        split = expert_tp_of(plan)
         others = copies > 1, copies * plan.tp > plan.ep * split, plan.pp > 1 and plan.schedule
         axes = plan.tp, plan.cp, plan.ep, split
         key = axes, others, plan.microbatch, plan.recompute, plan.sequence_parallel

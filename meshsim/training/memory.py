@@ -56,9 +56,12 @@ def stage_weights(parts: Parts, stage: Stage) -> Weights:
 
 def resident(job: Job, plan: Parallelism, parts: Parts, stage: Stage) -> dict[str, int]:
     """What is there for the whole step."""
-    software, weights = job.software, stage_weights(parts, stage)
-    whole, shard = sum(weights), sum(weights.shards(group_sizes(plan)))
-    gradient, buffers = gradient_itemsize(software), parts.buffers
+    software = job.software
+    weights = stage_weights(parts, stage)
+    whole = sum(weights)
+    shard = sum(weights.shards(group_sizes(plan)))
+    gradient = gradient_itemsize(software)
+    buffers = parts.buffers
     held = {
         "weights": HALF * (shard if plan.zero >= 3 else whole),
         "gradients": gradient * (shard if plan.zero >= 2 else whole),
@@ -79,7 +82,9 @@ def resident(job: Job, plan: Parallelism, parts: Parts, stage: Stage) -> dict[st
 
 def screened_memory(job: Job, plan: Parallelism) -> Memory:
     """The peak that the engine will find, for a search to rule plans out by."""
-    parts, pipeline, peaks = job.parts(plan), job.pipeline(plan), []
+    parts = job.parts(plan)
+    pipeline = job.pipeline(plan)
+    peaks = []
     passing = remember(job.peaks, (parts, pipeline), lambda: _passing(parts, pipeline))
     for stage, (activations, rest) in zip(pipeline.kinds, passing, strict=True):
         *states, buffers, overhead = resident(job, plan, parts, stage).values()
@@ -100,7 +105,9 @@ def _passing(parts: Parts, pipeline: Pipeline) -> list[list[int]]:
 
 def _changes(parts: Parts, contents: Contents) -> list[list[int]]:
     """By kind of pass: what it adds of those two, and how far above its end it was at its peak."""
-    saved, rebuilt, peak = [0, 0], 0, [0, 0]
+    saved = [0, 0]
+    rebuilt = 0
+    peak = [0, 0]
     for number, times in contents:
         part = parts.plain[number]
         saved[part.name != "layer"] += times * part.saved

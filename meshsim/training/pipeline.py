@@ -50,7 +50,9 @@ class Pipeline:
         self, kinds: Sequence[int], stages: int, interleave: int, microbatches: int, schedule: str
     ) -> None:
         """`kinds` has the kind of each layer, counted from 0."""
-        self.stages, self.microbatches, length = stages, microbatches, stages * interleave
+        self.stages = stages
+        self.microbatches = microbatches
+        length = stages * interleave
         self.is_mirrored = schedule == "dualpipe" and interleave == 1
         position = np.arange(length)
         own, self.stage_of = np.divmod(position, stages)
@@ -86,7 +88,8 @@ class Pipeline:
         )
 
         self._schedule = SCHEDULES[schedule]
-        self._interleave, self._played = interleave, dict[Hashable, Any]()
+        self._interleave = interleave
+        self._played = dict[Hashable, Any]()
         alike: dict[bytes, list[int]] = {}
         for stage, chunks in enumerate(self.content_of[self.chunks_of]):
             alike.setdefault(chunks.tobytes(), []).append(stage)
@@ -144,7 +147,8 @@ class Pipeline:
     def play(self, durations: Durations, ends: Floats = _NO_ENDS) -> Floats:
         """When each stage ends its last pass. `ends` gets the end of each, if it is given."""
         queues = self.takes, self.gives
-        busy, lag = self.busy(durations), durations.lag
+        busy = self.busy(durations)
+        lag = durations.lag
         return play_passes(self.passes, *queues, busy, lag, ends, self.microbatches)
 
     def finishes(self, durations: Durations) -> list[float]:
@@ -155,11 +159,13 @@ class Pipeline:
 
     def in_order(self) -> tuple[Ints, Ints]:
         """Every pass, each after those that it needs; and which of its chunk's microbatches."""
-        ends, parts = np.zeros(self.passes.shape), [(1.0, 2.0, 1.0, 1.0)] * self.counts.shape[1]
+        ends = np.zeros(self.passes.shape)
+        parts = [(1.0, 2.0, 1.0, 1.0)] * self.counts.shape[1]
         self.play(Durations(parts, 0.5, 0.5), ends)
         real = self.passes >= 0
         passes = self.passes[real][np.argsort(ends[real], kind="stable")].astype(np.int64)
-        kind, microbatch = passes % KINDS, np.zeros(len(passes), np.int64)
+        kind = passes % KINDS
+        microbatch = np.zeros(len(passes), np.int64)
         # A whole backward pass counts as each of its halves.
         for kinds in ((FORWARD,), (BACKWARD, OF_WEIGHTS), (BACKWARD, OF_INPUT)):
             which = np.flatnonzero(np.isin(kind, kinds))

@@ -34,7 +34,9 @@ class Bucket(NamedTuple):
 
 class Program:
     def __init__(self, job: Job, plan: Parallelism) -> None:
-        self.job, self.plan, self.software = job, plan, job.software
+        self.job = job
+        self.plan = plan
+        self.software = job.software
         self.model_parts, self.pipeline, self.zero = (
             job.parts(plan),
             job.pipeline(plan),
@@ -70,7 +72,8 @@ class Program:
 
         ZeRO 1 and 2 update a shard of the weights, and so must gather them for the next step.
         """
-        sizes, itemsize = group_sizes(self.plan), gradient_itemsize(self.software)
+        sizes = group_sizes(self.plan)
+        itemsize = gradient_itemsize(self.software)
         transfers = tuple[Transfer, ...]()
         if direction == FORWARD and self.zero in (1, 2):
             transfers = weights.sync("all_gather", HALF)
@@ -86,7 +89,9 @@ class Program:
 
     def blocking_sync(self, direction: int, stage: int) -> Pass:
         """That of a whole stage, unless its buckets overlap with its passes."""
-        model, kind, found = self.job.model, self.pipeline.kind_of[stage], tuple[Transfer, ...]()
+        model = self.job.model
+        kind = self.pipeline.kind_of[stage]
+        found = tuple[Transfer, ...]()
         if direction == BACKWARD and self.plan.sequence_parallel and self.plan.tp > 1:
             # Each device of tp ran the norms on its own tokens only.
             each = (
@@ -102,7 +107,9 @@ class Program:
 
     def between_stages(self) -> list[tuple[int, int, Transfer]]:
         """Pairs of stages that hold the same weights, and the sum of their gradients."""
-        pipeline, model, itemsize = self.pipeline, self.job.model, gradient_itemsize(self.software)
+        pipeline = self.pipeline
+        model = self.job.model
+        itemsize = gradient_itemsize(self.software)
         last = pipeline.stages - 1
         if pipeline.is_mirrored:
             shared = {stage: self._updated(stage) for stage in range(pipeline.stages // 2)}
@@ -118,7 +125,8 @@ class Program:
 
     def update(self, stage: int) -> Pass:
         """Adam and, in a narrow dtype, quantising the layers' new weights."""
-        share, update = self.model_parts.share, MemoryBound(_UPDATE_TRAFFIC * self._updated(stage))
+        share = self.model_parts.share
+        update = MemoryBound(_UPDATE_TRAFFIC * self._updated(stage))
         if share.operand == HALF:
             return (update,)
         kind = self.pipeline.kind_of[stage]

@@ -28,7 +28,8 @@ def job_title(job: Job) -> str:
 
 
 def software(job: Job) -> str:
-    used, hidden = job.software, ", ".join(overlapped(job.software))
+    used = job.software
+    hidden = ", ".join(overlapped(job.software))
     attention = "flash" if used.flash_attention else "unfused"
     overlap = f"overlap on {hidden}" if hidden else "no overlap"
     return f"{used.name}: {attention} attention, {used.gradient_dtype} gradients, {overlap}"

@@ -28,7 +28,8 @@ class _Groups:
         self._stages = list(map(np.flatnonzero, members))
 
     def time(self, leg: Leg) -> float:
-        placement, (action, nbytes, _) = self._placement, leg
+        placement = self._placement
+        (action, nbytes, _) = leg
         known = remember(placement.memo, (Route, action.across_nodes), dict[Hashable, Any])
         key = action.collective, nbytes
         priced = remember(known, key, lambda: estimate_of(action, nbytes, placement))
@@ -45,11 +46,9 @@ class Route:
     """The way of the transfers among one kind of group."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._groups, self._times = (
-            ranks,
-            dict[str, _Groups](),
-            dict[Transfer, float](),
-        )
+        self._ranks = ranks
+        self._groups = dict[str, _Groups]()
+        self._times = dict[Transfer, float]()
 
     def time(self, transfer: Transfer) -> float:
         if transfer not in self._times:
@@ -74,7 +73,8 @@ def route_of(job: Job, ranks: Ranks, among: str) -> Route:
 
 def _pattern(shape: dict[str, int], axes: tuple[str, ...]) -> Hashable:
     """The strides at which the groups along some axes begin and end."""
-    strides, stride = set[int](), 1
+    strides = set[int]()
+    stride = 1
     for axis, size in reversed(shape.items()):
         if axis in axes:
             strides ^= {stride, stride * size}  # two axes that adjoin act as one

@@ -38,11 +38,9 @@ def choice_objection(job: Job, plan: Parallelism) -> str | None:
     """What is wrong with the rest of it."""
     if failed := failure(_divisions(job, plan)):
         return failed
-    layers, chunks, microbatches = (
-        job.model.layers,
-        plan.pp * plan.interleave,
-        job.microbatches(plan),
-    )
+    layers = job.model.layers
+    chunks = plan.pp * plan.interleave
+    microbatches = job.microbatches(plan)
     # A chunk at either end may hold just the embedding or the head, as in Llama 3.
     if chunks > layers + 2:
         return (

@@ -29,7 +29,8 @@ def spelled(listed: Passes) -> str:
 def in_turn(first: Passes, second: Passes) -> Passes:
     """One of each, and again."""
     both = first + second
-    both[::2], both[1::2] = first, second
+    both[::2] = first
+    both[1::2] = second
     return both
 
 
@@ -54,10 +55,8 @@ def one_f_one_b(stage: int, stages: int, chunks: int, microbatches: int) -> Pass
     """
     rounds = max(1, microbatches // stages) if chunks > 1 else microbatches
     a_round = [chunk for chunk in range(chunks) for _ in range(microbatches // rounds)]
-    forwards, backwards = (
-        passes(FORWARD, a_round) * rounds,
-        passes(BACKWARD, a_round[::-1]) * rounds,
-    )
+    forwards = passes(FORWARD, a_round) * rounds
+    backwards = passes(BACKWARD, a_round[::-1]) * rounds
     later = stages - 1 - stage
     ahead = later if chunks == 1 else 2 * later + (chunks - 1) * microbatches // rounds
 
@@ -98,15 +97,22 @@ def dualpipe(stage: int, stages: int, chunks: int, microbatches: int) -> Passes:
     mirror's weights too. With two, the model is bent into a V, which is one half of that picture.
     """
     if chunks == 1:
-        stage, stages = min(stage, stages - 1 - stage), stages // 2
+        stage = min(stage, stages - 1 - stage)
+        stages = stages // 2
         microbatches //= 2
-    f, b, i, w = FORWARD, BACKWARD, OF_INPUT, OF_WEIGHTS
-    far, outer, inner = KINDS, stage + 1, stages - stage - 1
+    f = FORWARD
+    b = BACKWARD
+    i = OF_INPUT
+    w = OF_WEIGHTS
+    far = KINDS
+    outer = stage + 1
+    inner = stages - stage - 1
 
     warm_up = [f] * 2 * inner + [f, far + f] * outer + [far + i, far + w, far + f] * inner
     steady = [f, far + b, far + f, b] * (microbatches - 2 * stages + outer)
     last = [1, 0] * outer + [0] * inner  # the chunks of the last backward passes
-    whole, halved = passes(b, last[:outer]), last[outer:]
+    whole = passes(b, last[:outer])
+    halved = last[outer:]
     inputs, weights = passes(i, halved), passes(w, halved)
     drain = inputs[:outer] + in_turn(weights[:inner], inputs[outer:]) + weights[inner:]
     cool_down = [far + b, far + f, b] * inner + whole + drain

@@ -43,7 +43,9 @@ class Screen:
     """For plans with the same sizes of axes. Each time is an array, by the order of those axes."""
 
     def __init__(self, job: Job, orders: Sequence[Parallelism]) -> None:
-        self.orders, self._job, self._zeros = orders, job, np.zeros(len(orders))
+        self.orders = orders
+        self._job = job
+        self._zeros = np.zeros(len(orders))
         self._ranks = [Ranks(plan, job.allocation, job.software) for plan in orders]
         self._lost = interference(job.topology, job.device, job.software.interference)
         self._pace = slowest_pace(job.software, orders[0].dp * orders[0].cp)
@@ -55,7 +57,8 @@ class Screen:
 
     def bounds(self, program: Program, below: float | None = None) -> list[tuple[float, int]]:
         """(time, order), least first: for each order that may be `below`, or else be the best."""
-        pipeline, limit = program.pipeline, math.inf if below is None else below
+        pipeline = program.pipeline
+        limit = math.inf if below is None else below
         if (times := self._by_parts.get(program.parts)) is None:
             times = self._by_parts[program.parts] = self._times(program)
         around = self._sync(program, times, FORWARD, 0) + self._update(program)
@@ -65,7 +68,8 @@ class Screen:
         if times.with_gradients is not None:
             own = pipeline.stage_counts[list(reduce), 1:-1] * pipeline.microbatches
             rough = np.maximum(rough, (own @ times.with_gradients).max(axis=0))
-        rough, found = rough + around, []
+        rough = rough + around
+        found = []
         for order in np.argsort(rough, kind="stable").tolist():
             if rough[order] >= limit:
                 break
@@ -79,7 +83,8 @@ class Screen:
         embedding, *layers, head = alone = [self._passes(part) for part in program.parts]
         send = self._transfer(program.send) if program.plan.pp > 1 else self._zeros
         held, lag = (0 * send, send) if "pp" in overlapped(program.software) else (send, 0 * send)
-        steady, with_gradients = layers, None
+        steady = layers
+        with_gradients = None
         last = program.parts[1].passes[BACKWARD][-1]
         if isinstance(last, Overlap) and last.trails and len(embedding) == 2:
             # A chunk's first layer has no gradients trailing beside it, and each later one has.
@@ -127,7 +132,8 @@ class Screen:
         return exposed, times[0], np.dot(list(counts.values()), times)
 
     def _update(self, program: Program) -> Floats:
-        plan, kinds = program.plan, program.pipeline.kinds
+        plan = program.plan
+        kinds = program.pipeline.kinds
         times = (self._played(program.update(each.first))[0] for each in kinds)
         key = plan.interleave, plan.schedule, plan.zero
         return remember(self._once, key, lambda: np.asarray(np.max(list(times), axis=0)))
@@ -145,7 +151,9 @@ class Screen:
 
     def _played(self, items: Pass, trailing: bool = False) -> tuple[Floats, Floats]:
         """The time of a pass, and how much of that is compute with no transfer beside it."""
-        time, bare, kernels = self._zeros, self._zeros, 0.0
+        time = self._zeros
+        bare = self._zeros
+        kernels = 0.0
         for item in items:
             if isinstance(item, Transfer):
                 time = time + self._transfer(item)

@@ -85,7 +85,9 @@ def search_in(space: Space, executor: Executor | None, progress: bool) -> Rankin
 def _explore(space: Space, splits: Sequence[Split]) -> Findings:
     fitting: list[Entry] = []
     closest: list[Entry] = []
-    job, considered, played = space.job, 0, 0
+    job = space.job
+    considered = 0
+    played = 0
     for split in splits:
         sized = [(plan, screened_memory(job, plan)) for plan in space.plans(split)]
         fit = [(plan, memory) for plan, memory in sized if memory.total <= job.capacity]

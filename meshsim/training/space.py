@@ -56,8 +56,11 @@ class Space:
 
     def splits(self) -> list[Split]:
         """The ways to share out the devices. If there is none, the error says why."""
-        job, given, devices = self.job, self._given, len(self.job.allocation.devices)
-        model, largest_cp = job.model, max(_SMALL_CP, job.seq // _FEWEST_TOKENS)
+        job = self.job
+        given = self._given
+        devices = len(self.job.allocation.devices)
+        model = job.model
+        largest_cp = max(_SMALL_CP, job.seq // _FEWEST_TOKENS)
         blocks = [layer.attention for layer in distinct_layers(model)]
         largest_tp = max(_SMALL_TP, *(getattr(block, "kv_heads", 1) for block in blocks))
         has_whole_experts = bool(expert_blocks(model)) and job.software.follows == "torchtitan"
@@ -109,7 +112,8 @@ class Space:
         return None
 
     def _candidates(self, split: Split) -> Iterator[Parallelism]:
-        job, given = self.job, self._given
+        job = self.job
+        given = self._given
         # The chunks must come out even, if the embedding and the head may each stand for a layer.
         totals = (job.model.layers + ends for ends in range(3))
         even = {v for n in totals if n % split.pp == 0 for v in divisors(n // split.pp)}

@@ -143,7 +143,9 @@ class Step:
 
     def explain(self) -> str:
         """Where the time and the memory go."""
-        job, plan, layers = self._job, self.plan, self.stage_layers
+        job = self._job
+        plan = self.plan
+        layers = self.stage_layers
         mesh = ", ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
         verdict = "fits" if self.fits else "does not fit"
         rows = [
@@ -274,7 +276,8 @@ def _measure(
     if (operations := operations_in(Program(job, plan))) <= MAX_OPERATIONS:
         return dict(figures(trace or _trace(job, plan)))
     # Once the pipeline is full, each further round of microbatches adds the same.
-    microbatches, rounds = job.microbatches(plan), max(1, job.microbatches(plan) // plan.pp)
+    microbatches = job.microbatches(plan)
+    rounds = max(1, job.microbatches(plan) // plan.pp)
     size = microbatches // rounds if plan.interleave > 1 else plan.pp
     rounds, left = divmod(microbatches, size)
     few = max(2, rounds * MAX_OPERATIONS // operations // 32)

@@ -31,7 +31,8 @@ def workload_of(program: Program) -> Workload:
 
 def operations_in(program: Program) -> int:
     """A little more than its workload has, without writing that."""
-    pipeline, legs = program.pipeline, 4 * (program.plan.ep > 1)
+    pipeline = program.pipeline
+    legs = 4 * (program.plan.ep > 1)
     each = [sum(part.counts[:2]) + 9 + legs + 8 * (len(part.counts) > 2) for part in program.parts]
     in_passes = int(pipeline.stage_counts.sum(axis=0) @ each) + 8 * len(pipeline.counts)
     return (pipeline.microbatches // (1 + pipeline.is_mirrored) + 2) * in_passes
@@ -42,7 +43,8 @@ class _Writer(Sheet):
         super().__init__(
             Ranks(program.plan, program.job.allocation, program.software), program.pace
         )
-        self.program, self._pipeline = program, program.pipeline
+        self.program = program
+        self._pipeline = program.pipeline
         self._on_each_stage(self._begin)
         self._play_passes()
         self._on_each_stage(self._reduce)
@@ -59,7 +61,8 @@ class _Writer(Sheet):
             self.draft.add(self.block(key, partial(write, stage)), 1, ranks)
 
     def _begin(self, stage: int, line: Line) -> None:
-        program, kind = self.program, self._pipeline.kind_of[stage]
+        program = self.program
+        kind = self._pipeline.kind_of[stage]
         for name, nbytes in resident(program.job, program.plan, program.model_parts, kind).items():
             self.draft.add(HOLD, nbytes, self.everyone, "", name)
         line.run(program.blocking_sync(FORWARD, stage))
@@ -81,7 +84,8 @@ class _Writer(Sheet):
         gives = [rebuilt, saved] if kind in (BACKWARD, OF_WEIGHTS) else []
 
         def write(line: Line) -> None:
-            begun, seconds = line.add(HOLD, *takes), part.issuing(self.program.software)[kind]
+            begun = line.add(HOLD, *takes)
+            seconds = part.issuing(self.program.software)[kind]
             host = self.draft.add(DELAY, seconds, self.everyone, "", "held up by the host", [begun])
             line.run(part.passes[kind], part.name)
             line.awaited.append(host)
@@ -94,7 +98,8 @@ class _Writer(Sheet):
 
     def _pass(self, number: int, syncs: bool) -> Repeat:
         """One that `syncs` waits for its weights, or sends each bucket of gradients off."""
-        program, (chunk, kind) = self.program, divmod(number, KINDS)
+        program = self.program
+        (chunk, kind) = divmod(number, KINDS)
         buckets = program.buckets(chunk) if syncs else program.contents(chunk)
         receive = program.receive * bool(self._pipeline.takes[number] >= 0)
         fetches = self._fetches(chunk) if syncs and kind == FORWARD else []
@@ -132,11 +137,15 @@ class _Writer(Sheet):
 
         A receiver is always ready, so that only the sender decides when a send starts.
         """
-        program, draft, pipeline = self.program, self.draft, self._pipeline
+        program = self.program
+        draft = self.draft
+        pipeline = self._pipeline
         passes, microbatch = pipeline.in_order()
-        kind, stage = passes % KINDS, pipeline.stage_of[passes // KINDS]
+        kind = passes % KINDS
+        stage = pipeline.stage_of[passes // KINDS]
         takes, gives = pipeline.takes[passes], pipeline.gives[passes]
-        receives, sends = takes >= 0, gives >= 0
+        receives = takes >= 0
+        sends = gives >= 0
         is_first = (kind == FORWARD) & (microbatch == 0)
         is_last = (kind != FORWARD) & (kind != OF_INPUT) & (microbatch == microbatch.max())
         syncs = is_first & program.overlaps_sync(FORWARD) | is_last & program.overlaps_sync(

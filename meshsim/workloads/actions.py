@@ -96,7 +96,8 @@ class Communicate:
             return self.moved
         if not nbytes:
             return 0
-        goal, total = self.goal(ranks), groups * nbytes
+        goal = self.goal(ranks)
+        total = groups * nbytes
         match goal.collective:
             case "all_reduce":
                 return 2 * (ranks - 1) * total
@@ -126,4 +127,6 @@ class Repeat:
 
 Action: TypeAlias = Compute | Delay | Communicate | Hold | Repeat
 
-SECONDS, DELAY, HOLD = Compute(), Delay(), Hold()
+SECONDS = Compute()
+DELAY = Delay()
+HOLD = Hold()

@@ -16,7 +16,9 @@ from meshsim.workloads.pricing import estimate_of
 from meshsim.workloads.timeline import Activity, Event, Span, title
 from meshsim_kernels.waits import NONE
 
-COMPUTE, HOST, IDLE = "compute", ON_HOST, "waiting for other ranks"
+COMPUTE = "compute"
+HOST = ON_HOST
+IDLE = "waiting for other ranks"
 AS_MEASURED = "as measured"
 
 _ROUNDING = 1e-10  # of the time so far: a shorter gap is no wait
@@ -24,7 +26,8 @@ _ROUNDING = 1e-10  # of the time so far: a shorter gap is no wait
 
 class Activities:
     def __init__(self, run: Run) -> None:
-        self.run, priced = run, run.priced
+        self.run = run
+        priced = run.priced
         self._computes = priced.rows_that(Compute)[run.row]
         self._transfers = priced.is_transfer[run.job]
         self._delays = priced.rows_that(Delay)[run.row]
@@ -35,27 +38,32 @@ class Activities:
     @cached_property
     def like(self) -> Ints:
         """By row, the first that reads the same, so that a loop's rows are described only once."""
-        priced, rows = self.run.priced, self.run.priced.rows
+        priced = self.run.priced
+        rows = self.run.priced.rows
         nbytes = (rows.amount * priced.rows_that(Communicate)).astype(np.int64)
         return first_alike(rows.action, rows.groups, rows.name, nbytes)
 
     def _jobs_like(self, tasks: Ints) -> Ints:
-        first_job, row = self.run.priced.first_job, self.run.row[tasks]
+        first_job = self.run.priced.first_job
+        row = self.run.row[tasks]
         return np.asarray(self.run.job[tasks] - first_job[row] + first_job[self.like[row]])
 
     def estimate(self, row: int) -> Estimate | None:
         """None if it keeps a measured time."""
-        priced, rows = self.run.priced, self.run.priced.rows
+        priced = self.run.priced
+        rows = self.run.priced.rows
         if priced.keeps_time[row]:
             return None
-        nbytes, placement = int(rows.amount[row]), priced.placement(rows.groups[row])
+        nbytes = int(rows.amount[row])
+        placement = priced.placement(rows.groups[row])
         if (key := (rows.action.item(row), nbytes, placement)) not in self._estimates:
             self._estimates[key] = estimate_of(self.transfer(row), nbytes, placement)
         return self._estimates[key]
 
     def bytes_moved(self, row: int) -> int:
         """By one operation."""
-        priced, part = self.run.priced, self.run.priced.rows.groups[row]
+        priced = self.run.priced
+        part = self.run.priced.rows.groups[row]
         origin = priced.program.groups[priced.parts[int(part)].origin]
         whole = self.transfer(row).bytes_moved(int(priced.rows.amount[row]), *origin.shape)
         return whole * len(priced.groups[part]) // len(origin)
@@ -83,7 +91,9 @@ class Activities:
         return sum(spent[purpose] for purpose in lost) + spent[IDLE]
 
     def spans(self) -> list[Span]:
-        run, priced, has_flops = self.run, self.run.priced, self._flops[self.run.row] > 0
+        run = self.run
+        priced = self.run.priced
+        has_flops = self._flops[self.run.row] > 0
         shown = self._transfers | self._computes & ((run.end > run.start) | has_flops)
         spans = self._spans_of(np.flatnonzero(shown))
         for ranks in alike(priced.symmetry.kind_of):
@@ -92,7 +102,8 @@ class Activities:
 
     def critical_tasks(self) -> Ints:
         """From the last task, back through what each one had to wait for longest."""
-        run, tasks = self.run, []
+        run = self.run
+        tasks = []
         task = len(run.end) - 1 - int(run.end[::-1].argmax()) if len(run.end) else NONE
         while task != NONE:
             tasks.append(task)
@@ -105,7 +116,8 @@ class Activities:
 
     def events(self) -> list[Event]:
         """One for all the groups that do the same at the same time."""
-        run, together = self.run, defaultdict[Hashable, list[Event]](list)
+        run = self.run
+        together = defaultdict[Hashable, list[Event]](list)
         tasks = np.flatnonzero(self._transfers)
         tasks = tasks[np.argsort(run.start[tasks], kind="stable")]
         jobs = self._jobs_like(tasks).tolist()
@@ -122,7 +134,8 @@ class Activities:
     @cached_property
     def last_kind(self) -> int:
         """Of the kinds of rank that end last, the one that computes longest."""
-        run, symmetry = self.run, self.run.priced.symmetry
+        run = self.run
+        symmetry = self.run.priced.symmetry
         teams = np.unique(run.priced.costs.team[run.job[run.end >= run.time * (1 - _ROUNDING)]])
         starts = symmetry.kind_starts
         kinds = {k for t in teams for k in symmetry.team_kinds[starts[t] : starts[t + 1]].tolist()}
@@ -130,7 +143,8 @@ class Activities:
 
     def work(self, kind: int) -> float:
         """The seconds of a kind's compute, were nothing to slow it."""
-        run, tasks = self.run, self.run.tasks_of(kind)
+        run = self.run
+        tasks = self.run.tasks_of(kind)
         return float(run.priced.costs.seconds[run.job[tasks[self._computes[tasks]]]].sum())
 
     def spending(
@@ -142,7 +156,8 @@ class Activities:
         compute, or else for a transfer's purpose (those in `first` before others), or else for
         a delay's purpose (the host last), or else as idle.
         """
-        run, tasks = self.run, self.run.tasks_of(kind)
+        run = self.run
+        tasks = self.run.tasks_of(kind)
         tasks = tasks[run.end[tasks] > run.start[tasks]]
         held_up = self._held_up(kind)
         moments = [np.array([0.0, run.time]), run.start[tasks], run.end[tasks], *held_up]
@@ -161,8 +176,10 @@ class Activities:
         transfers = tasks[self._transfers[tasks]]
         actions, which = numbered(run.priced.rows.action[run.row[transfers]])
         purposes = np.array([_purpose(run.priced.program.actions[a]) for a in actions], object)
-        computing, unclaimed = during(tasks[self._computes[tasks]]), np.ones(len(lengths), bool)
-        spent, lost = {}, {}
+        computing = during(tasks[self._computes[tasks]])
+        unclaimed = np.ones(len(lengths), bool)
+        spent = {}
+        lost = {}
         for purpose in dict.fromkeys([*first, *purposes]):
             claimed = during(transfers[(purposes == purpose)[which]]) & unclaimed
             spent[purpose] = float(lengths @ (claimed & ~computing))
@@ -191,8 +208,10 @@ class Activities:
         """From when to when a transfer that was launched waits for other ranks to launch theirs."""
         if LAUNCHING not in self._delay_actions:
             return np.empty(0), np.empty(0)
-        run, (earlier, later) = self.run, self.run.edges
-        tasks, is_launch = run.tasks_of(kind), np.zeros(len(run.end), bool)
+        run = self.run
+        (earlier, later) = self.run.edges
+        tasks = run.tasks_of(kind)
+        is_launch = np.zeros(len(run.end), bool)
         is_launch[tasks] = self.delays_for(LAUNCHING)[run.row[tasks]]
         waits = is_launch[earlier] & self._transfers[later]
         return run.end[earlier[waits]], run.start[later[waits]]
@@ -203,7 +222,8 @@ class Activities:
         return action
 
     def _spans_of(self, tasks: Ints) -> list[Span]:
-        run, priced = self.run, self.run.priced
+        run = self.run
+        priced = self.run.priced
         labels = priced.label_of[run.operation[tasks]] * ~self._transfers[tasks]
         keys = self._jobs_like(tasks) * len(priced.program.texts) + labels
         _, first, which = np.unique(keys, return_index=True, return_inverse=True)
@@ -224,7 +244,8 @@ class Activities:
 
     def _waits(self, kind: int, devices: Ints) -> list[Span]:
         """The gaps in a rank's work. A transfer with no compute beside it is no wait, but work."""
-        run, tasks = self.run, self.run.tasks_of(kind)
+        run = self.run
+        tasks = self.run.tasks_of(kind)
         lasting = tasks[run.end[tasks] > run.start[tasks]]
         computes, transfers = lasting[self._computes[lasting]], lasting[self._transfers[lasting]]
         begin, until = _gaps(run.start[computes], run.end[computes], np.inf)
@@ -249,10 +270,12 @@ class Activities:
     ]:
         """The fields that come before an event's times, and those that come after."""
         priced = self.run.priced
-        row, team = int(priced.job_row[job]), priced.costs.team[job]
+        row = int(priced.job_row[job])
+        team = priced.costs.team[job]
         action, estimate = self.transfer(row), self.estimate(row)
         # Teams share the payload by their numbers of groups, in whole bytes that add up.
-        total, count = self.bytes_moved(row), len(priced.groups[priced.rows.groups[row]])
+        total = self.bytes_moved(row)
+        count = len(priced.groups[priced.rows.groups[row]])
         numbers = np.arange(count)[priced.symmetry.teams[team].which]
         moved = total // count * len(numbers) + int(np.count_nonzero(numbers < total % count))
         nbytes = estimate.nbytes if estimate else int(priced.rows.amount[row])
@@ -273,7 +296,8 @@ def _purpose(action: Action) -> str:
 def _gaps(start: Floats, end: Floats, last: float) -> tuple[Floats, Floats]:
     """The starts and ends of the times from 0 to `last` that no interval covers."""
     order = np.argsort(start)
-    begin, until = np.append(0.0, np.maximum.accumulate(end[order])), np.append(start[order], last)
+    begin = np.append(0.0, np.maximum.accumulate(end[order]))
+    until = np.append(start[order], last)
     is_gap = until > begin * (1 + _ROUNDING)
     return begin[is_gap], until[is_gap]
 

@@ -60,8 +60,10 @@ class WorkloadBuilder:
     """
 
     def __init__(self, ranks: int, *, sustained: bool = False) -> None:
-        self._ranks, self._sustained = device_count(ranks, "the number of ranks"), bool(sustained)
-        self._draft, self._length = Draft(), 0
+        self._ranks = device_count(ranks, "the number of ranks")
+        self._sustained = bool(sustained)
+        self._draft = Draft()
+        self._length = 0
         self._everyone = np.arange(self._ranks)
         self._numbers: dict[object, int] = {}
         self._allocations: dict[int, tuple[int, int, str]] = {}
@@ -77,7 +79,8 @@ class WorkloadBuilder:
         name: str | None = None,
     ) -> int:
         """`work` is a kernel of `meshsim.compute`, or seconds. `ranks` default to all."""
-        action, amount = SECONDS, 1.0
+        action = SECONDS
+        amount = 1.0
         if isinstance(work, Kernel):
             action = Compute((work,), work.flops)
         else:
@@ -142,7 +145,8 @@ class WorkloadBuilder:
 
         With `after`, it is on no stream, and so holds nothing up. Without, it is on "compute".
         """
-        size, groups = parse_size(nbytes), self._local(ranks)
+        size = parse_size(nbytes)
+        groups = self._local(ranks)
         number = self._hold(size, groups, stream, name, _numbers(after))
         self._allocations[number] = size, groups, name or ""
         return number

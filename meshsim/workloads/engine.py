@@ -29,9 +29,11 @@ class Run:
     def __init__(
         self, priced: Priced, costs: Costs | None = None, bandwidth: Floats | None = None
     ) -> None:
-        self.priced, costs = priced, costs or priced.costs
+        self.priced = priced
+        costs = costs or priced.costs
         if len(priced.job_row) == len(priced.rows.action):  # each operation is one task
-            self._first_task, self.job = np.arange(len(priced.row_of) + 1), priced.row_of
+            self._first_task = np.arange(len(priced.row_of) + 1)
+            self.job = priced.row_of
         else:
             teams = np.diff(priced.first_job)[priced.row_of]
             self._first_task = offsets(teams)
@@ -40,7 +42,8 @@ class Run:
         bandwidth = np.ones(len(priced.links.counts)) if bandwidth is None else bandwidth
         routes = without_slack(priced.links.routes, bandwidth)
         costs = costs._replace(one_share=routes.shares.copy())
-        sharing, heap = new_sharing(routes, bandwidth), new_heap(len(self.job))
+        sharing = new_sharing(routes, bandwidth)
+        heap = new_heap(len(self.job))
         clocks = new_clocks(self.job, len(routes.latency), priced.symmetry.kinds)
         begin(costs, waits, clocks, heap)
         while heap.size[0]:
@@ -71,7 +74,8 @@ class Run:
 
     @cached_property
     def _tasks_by_kind(self) -> tuple[Ints, Ints]:
-        symmetry, team = self.priced.symmetry, self.priced.costs.team[self.job]
+        symmetry = self.priced.symmetry
+        team = self.priced.costs.team[self.job]
         counts = np.diff(symmetry.kind_starts)[team]
         kinds = symmetry.team_kinds[runs(symmetry.kind_starts[team], counts)]
         tasks = np.repeat(np.arange(len(team)), counts)[np.argsort(kinds, kind="stable")]
@@ -84,7 +88,8 @@ class Run:
 
     def name(self, row: int, label: int = 0) -> str:
         """What the user called an operation, or else what it does."""
-        program, rows = self.priced.program, self.priced.rows
+        program = self.priced.program
+        rows = self.priced.rows
         action, name = program.actions[rows.action[row]], program.texts[rows.name[row]]
         if isinstance(action, Communicate):
             return name or title(action.collective, action.axis, int(rows.amount[row]))
@@ -97,7 +102,9 @@ class Run:
         return f"{name or what} {program.texts[label]}".rstrip()
 
     def _waits(self) -> Waits:
-        priced, rows, members = self.priced, self.priced.rows, self.priced.symmetry.members
+        priced = self.priced
+        rows = self.priced.rows
+        members = self.priced.symmetry.members
         streams, stream = numbered(np.append(0, rows.stream))  # so that none stays number 0
         each = np.diff(members.starts)[rows.groups] * (1 + np.diff(rows.after_starts))
         most = int(each.take(priced.row_of).sum())
@@ -115,15 +122,18 @@ class Run:
     def _deadlock(self) -> DeadlockError:
         """Each task that never ended waits for another such, so following those finds a circle."""
         earlier, later = self.edges
-        stuck, awaits = self.end[earlier] < 0, np.full(len(self.end), NONE)
+        stuck = self.end[earlier] < 0
+        awaits = np.full(len(self.end), NONE)
         awaits[later[stuck]] = earlier[stuck]
-        task, path = int(self.end.argmin()), dict[int, int]()
+        task = int(self.end.argmin())
+        path = dict[int, int]()
         while task not in path:
             path[task], task = len(path), int(awaits[task])
         circle = list(path)[path[task] :]
         lines = []
         for task in circle[:_MOST_NAMED]:
-            op, team = self.operation[task], self.priced.costs.team[self.job[task]]
+            op = self.operation[task]
+            team = self.priced.costs.team[self.job[task]]
             ranks = name_ranks(self.groups(team).ravel().tolist())
             name = self.name(self.row[task], self.priced.label_of[op])
             lines.append(f"  operation {op}, {name}, on {ranks}")

@@ -89,11 +89,10 @@ def _spending(activities: Activities) -> Section:
 
 
 def _path(activities: Activities) -> Section:
-    run, tasks = activities.run, activities.critical_tasks()
-    by_row, seconds = (
-        np.bincount(activities.like[run.row[tasks]], run.end[tasks] - run.start[tasks]),
-        Counter[str](),
-    )
+    run = activities.run
+    tasks = activities.critical_tasks()
+    by_row = np.bincount(activities.like[run.row[tasks]], run.end[tasks] - run.start[tasks])
+    seconds = Counter[str]()
     for row in np.flatnonzero(by_row).tolist():
         seconds.update({run.name(row): by_row[row]})
     header = ("operation", run.priced.hardware.times, "share")
@@ -102,7 +101,8 @@ def _path(activities: Activities) -> Section:
 
 def _links(run: Run) -> Section:
     """The busiest of each kind, with those that are as busy."""
-    uses, rows = link_uses(run), list[tuple[str, ...]]()
+    uses = link_uses(run)
+    rows = list[tuple[str, ...]]()
     for kind in list(dict.fromkeys(use.link.kind for use in uses))[:_MOST_LINKS]:
         busiest, *_ = same = [use for use in uses if use.link.kind == kind]
         alike = sum(use.alike for use in same if use.seconds > busiest.seconds * (1 - 1e-6))
@@ -116,7 +116,8 @@ def _links(run: Run) -> Section:
 def what_would_help(activities: Activities) -> Section:
     """Play the run again with one thing changed. Collectives keep their algorithms."""
     run = activities.run
-    priced, costs = run.priced, run.priced.costs
+    priced = run.priced
+    costs = run.priced.costs
     times = {}
     for change, changed_rows, factor in (
         ("compute twice as fast", priced.rows_that(Compute), 0.5),

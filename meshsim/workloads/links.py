@@ -56,7 +56,8 @@ def phases_of(option: Option, cut: int, placement: Placement, which: Ints) -> li
 def _phases(
     option: Option, cut: int, placement: Placement, which: Ints, known: dict[Hashable, Any]
 ) -> list[Phase]:
-    topology, price = placement.topology, option.price
+    topology = placement.topology
+    price = option.price
     efficiency = _efficiency(topology, option)
 
     def for_all_groups() -> tuple[tuple[Step, ...], Ints, float]:
@@ -83,10 +84,13 @@ class Lines:
     """The routes of single messages. They are many, but few differ in anything that has a price."""
 
     def __init__(self, topology: Topology, pairs: Ints) -> None:
-        placement, router = Placement(topology, pairs), router_of(topology)
-        self._topology, self._routes = topology, placement.routes(pairs)
+        placement = Placement(topology, pairs)
+        router = router_of(topology)
+        self._topology = topology
+        self._routes = placement.routes(pairs)
         starts, links, shares, latency = self._routes
-        links, route = links[: starts[-1]], np.repeat(np.arange(len(pairs)), np.diff(starts))
+        links = links[: starts[-1]]
+        route = np.repeat(np.arange(len(pairs)), np.diff(starts))
         busiest = np.zeros((router.kind.max() + 1, len(pairs)))
         np.maximum.at(
             busiest, (router.kind[links], route), shares[: len(links)] / router.bandwidth[links]
@@ -123,7 +127,8 @@ def seconds_alone(phases: Sequence[Phase]) -> float:
 
 def narrowest_links(placement: Placement) -> Ints:
     """By group, a number that stands for the least bandwidth on a way round its members."""
-    groups, router = placement.groups, router_of(placement.topology)
+    groups = placement.groups
+    router = router_of(placement.topology)
     routes = placement.routes(pairs_of(groups, np.roll(groups, -1, axis=1)))
     used = slice(routes.starts[-1])
     bandwidth = router.bandwidth[routes.links[used]] / routes.shares[used]
@@ -165,8 +170,10 @@ def without_slack(routes: Routes, bandwidth: Floats) -> Routes:
     Each flow has a tightest link. The flows of one tightest link together can put no more on
     another link than the worst of them would alone.
     """
-    flows, links = len(routes.latency), len(bandwidth)
-    route, load = np.repeat(np.arange(flows), np.diff(routes.starts)), routes.shares
+    flows = len(routes.latency)
+    links = len(bandwidth)
+    route = np.repeat(np.arange(flows), np.diff(routes.starts))
+    load = routes.shares
     load = load / bandwidth[routes.links]
     popularity = np.bincount(routes.links, minlength=links)[routes.links]
     tightest = np.lexsort([popularity, _rounded(load), route])[routes.starts[1:] - 1]

@@ -26,7 +26,8 @@ class Ledger(NamedTuple):
 
 class LiveMemory:
     def __init__(self, run: Run) -> None:
-        self._run, rows = run, run.priced.rows
+        self._run = run
+        rows = run.priced.rows
         self._holds = run.priced.rows_that(Hold)
         # What waits for nothing has been there all along, wherever it was written.
         self._comes_later = (rows.stream > 0) | (np.diff(rows.after_starts) > 0)
@@ -51,7 +52,8 @@ class LiveMemory:
         """The fullest rank's live bytes: at the start, and after each change."""
         _, tasks, changes = self.fullest
         later = self._comes_later[self._run.row[tasks]]
-        times, live = self._run.end[tasks[later]].tolist(), np.cumsum(changes)[later].tolist()
+        times = self._run.end[tasks[later]].tolist()
+        live = np.cumsum(changes)[later].tolist()
         return [(0.0, int(changes[~later].sum())), *zip(times, map(int, live), strict=True)]
 
     def at_peak(self) -> dict[str, int]:
@@ -71,7 +73,8 @@ class LiveMemory:
 
     def _of_kind(self, ranks: Ints) -> Iterator[Ledger]:
         """Ranks of one kind allocate at the same times, but their shards may differ in size."""
-        run, rows = self._run, self._run.priced.rows
+        run = self._run
+        rows = self._run.priced.rows
         tasks = run.tasks_of(run.priced.symmetry.kind_of[ranks[0]])
         tasks = tasks[self._holds[run.row[tasks]]]
         # At one instant, the order is that in which they were written.

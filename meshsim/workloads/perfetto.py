@@ -24,7 +24,8 @@ def chrome_json(spans: Sequence[Span], times: str) -> str:
 
 
 def _entries(track: Timeline, times: str, tids: Iterator[int]) -> Iterator[dict[str, Any]]:
-    pid, title = int(track.ranks[0]), f"{name_ranks(track.ranks.tolist())} ({times})"
+    pid = int(track.ranks[0])
+    title = f"{name_ranks(track.ranks.tolist())} ({times})"
     yield {"name": "process_name", "ph": "M", "pid": pid, "args": {"name": title}}
     # The spans of one thread must not overlap, so a busy kind gets further threads.
     threads: dict[int, tuple[str, int]] = {}

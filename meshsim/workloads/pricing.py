@@ -73,23 +73,27 @@ class Priced:
     """A workload on some hardware. A *job* is one of its rows, for one of that row's teams."""
 
     def __init__(self, program: Program, hardware: Hardware) -> None:
-        self.program, self.hardware = program, hardware
+        self.program = program
+        self.hardware = hardware
         self.rows, self.parts, self.row_of, self.label_of = unroll(program)
         self.groups = [program.groups[origin][which] for origin, which in self.parts]
         self.topologies = [hardware.under(origin) for origin, _ in self.parts]
         self._placements: dict[int, Placement] = {}
         self.symmetry = symmetry_of(program.ranks, self.groups, self._marks())
 
-        first_team, rows = self.symmetry.first_team, np.arange(len(self.rows.groups))
+        first_team = self.symmetry.first_team
+        rows = np.arange(len(self.rows.groups))
         teams = np.diff(first_team)[self.rows.groups]
-        self.first_job, self.job_row = offsets(teams), rows
+        self.first_job = offsets(teams)
+        self.job_row = rows
         if self.first_job[-1] > len(rows):
             within_limit(int(teams[self.row_of].sum()), "operations on ranks that differ")
             self.job_row = np.repeat(rows, teams)
         team = runs(first_team[self.rows.groups], teams)
         self._seconds, self._speed = np.zeros(len(team)), np.ones(len(team))
         self._alone = np.zeros(len(team))
-        self._plan, self._plans = np.zeros(len(team), np.int64), list[list[Phase]]([[]])
+        self._plan = np.zeros(len(team), np.int64)
+        self._plans = list[list[Phase]]([[]])
         self._flows: dict[Hashable, tuple[int, Flow]] = {}
         self.kernels: list[tuple[Compute, DeviceType]] = []
         self.is_transfer = np.zeros(len(team), bool)
@@ -142,18 +146,21 @@ class Priced:
         return marks
 
     def _price_local_work(self, team: Ints) -> None:
-        row, program = self.job_row, self.program
+        row = self.job_row
+        program = self.program
         timed = self.rows_that(Delay)[row]
         self._seconds[timed] = self.rows.amount[row[timed]]
         jobs = np.flatnonzero(self.rows_that(Compute)[row])
         teams, which = numbered(team[jobs])
         chips: dict[tuple[DeviceType, float], int] = {}
         chip_of = np.array([chips.setdefault(self._chip(t), len(chips)) for t in teams], int)[which]
-        listed, actions = list(chips), self.rows.action[row[jobs]]
+        listed = list(chips)
+        actions = self.rows.action[row[jobs]]
         distinct, which = numbered(actions * len(chips) + chip_of)
         each = np.ones(len(distinct))
         for i, (number, chip) in enumerate(divmod(n, len(chips)) for n in distinct.tolist()):
-            action, device = program.actions[number], listed[chip][0]
+            action = program.actions[number]
+            device = listed[chip][0]
             if isinstance(action, Compute) and action.kernels:
                 each[i] = compute_seconds(action, device, program.sustained)
                 self.kernels.append((action, device))
@@ -162,7 +169,8 @@ class Priced:
 
     def _chip(self, team: int) -> tuple[DeviceType, float]:
         groups, which = self.symmetry.teams[team]
-        topology, rank = self.topologies[groups], self.groups[groups][which][0, 0]
+        topology = self.topologies[groups]
+        rank = self.groups[groups][which][0, 0]
         device = topology.device_type(self.hardware.devices[rank])
         return device, interference(topology, device, self.program.interference)
 
@@ -171,7 +179,8 @@ class Priced:
         seconds = np.array(given, float)[self.rows.action]
         is_given = ~np.isnan(seconds)
         jobs = np.flatnonzero(is_given[self.job_row])
-        self._seconds[jobs], self.is_transfer[jobs] = seconds[self.job_row[jobs]], True
+        self._seconds[jobs] = seconds[self.job_row[jobs]]
+        self.is_transfer[jobs] = True
         return np.asarray(is_given)
 
     def _price_transfers(self) -> None:
@@ -186,7 +195,8 @@ class Priced:
 
     def _are_messages(self, rows: Ints) -> Flags:
         """Whether each is one plain send between two devices of the main topology."""
-        program, hardware = self.program, self.hardware
+        program = self.program
+        hardware = self.hardware
         is_send = [isinstance(action, Communicate) and action.is_send for action in program.actions]
         origins = [part.origin for part in self.parts]
         is_one = [
@@ -223,9 +233,12 @@ class Priced:
         jobs = runs(self.first_job[rows], teams)
         row = np.repeat(np.arange(len(rows)), teams) if len(jobs) > len(rows) else slice(None)
         self._seconds[jobs] = np.maximum(times - streaming, 0.0)[row]
-        self._alone[jobs], self.is_transfer[jobs] = times[row], True
+        self._alone[jobs] = times[row]
+        self.is_transfer[jobs] = True
         # Jobs that run one schedule on one team have one plan, whatever their bytes.
-        most, count, flows = cuts.max() + 1, len(self.symmetry.teams), streaming[row] > 0
+        most = cuts.max() + 1
+        count = len(self.symmetry.teams)
+        flows = streaming[row] > 0
         keys = (chosen * most + cuts)[row] * count + runs(self.symmetry.first_team[parts], teams)
         distinct, plan = numbered(keys[flows])
         self._plan[jobs[flows]] = len(self._plans) + plan

@@ -59,7 +59,8 @@ def record(mesh: Mesh, *steps: Step) -> None:
 
 class Recorder:
     def __init__(self, memory_limit: Quantity | None, sustained: bool) -> None:
-        self.draft, self._sustained = Draft(), sustained
+        self.draft = Draft()
+        self._sustained = sustained
         self._meshes: dict[int, Mesh] = {}
         self._topologies: dict[int, Topology] = {}  # by set of groups
         self._numbers: dict[tuple[int, int], tuple[int, Ints]] = {}
@@ -71,7 +72,8 @@ class Recorder:
         self._dropped: deque[int] = deque()
 
     def add(self, mesh: Mesh, steps: Sequence[Step]) -> None:
-        first, topology = len(self.draft), mesh.topology
+        first = len(self.draft)
+        topology = mesh.topology
         self._meshes[id(mesh)] = mesh
         for action, amount, devices, name, stream, after in steps:
             # A mesh hands out the same arrays again and again, so most need not be read.
@@ -92,7 +94,9 @@ class Recorder:
             self._require_room(footprint, is_input)
         name, mesh, nbytes = footprint
         action, amount = (Hold(nbytes), 1) if np.ptp(nbytes) else (HOLD, int(nbytes[0]))
-        step, key, dropped = Step(action, amount, mesh.ranks, name), id(owner), self._dropped
+        step = Step(action, amount, mesh.ranks, name)
+        key = id(owner)
+        dropped = self._dropped
         self._held[key] = weakref.ref(owner, lambda _: dropped.append(key)), footprint, step
         self.add(mesh, [step._replace(stream="") if is_input else step])
 
@@ -135,7 +139,8 @@ class Recorder:
         limits = _capacities(new.mesh) if self.limit is None else np.full(len(peaks), self.limit)
         worst = int((peaks - limits).argmax())
         if peaks[worst] <= limits[worst]:
-            self._live[ranks], self._peaks[ranks] = live, peaks
+            self._live[ranks] = live
+            self._peaks[ranks] = peaks
             return
         rank = int(ranks[worst])
         arrays = itertools.chain([new], (footprint for _, footprint, _ in self._held.values()))

@@ -26,7 +26,8 @@ class Stretch(NamedTuple):
 
     def moved(self, ranks: Ints, place: Ints) -> Ints:
         """The new numbers of ranks, when they are put at new places along the axis."""
-        outer, inner = ranks // (self.stride * self.old), ranks % self.stride
+        outer = ranks // (self.stride * self.old)
+        inner = ranks % self.stride
         return (outer * self.new + place) * self.stride + inner
 
 
@@ -75,7 +76,8 @@ def resized(program: Program, ranks: int, axis: str | ArrayLike | None) -> Progr
 def _axis(program: Program, axis: str | ArrayLike) -> tuple[int, int]:
     """The stride and the size of an axis of the mesh, or of the groups that are given."""
     if isinstance(axis, str) and axis in (sizes := dict(program.axes)):
-        stride, size = math.prod(list(sizes.values())[list(sizes).index(axis) + 1 :]), sizes[axis]
+        stride = math.prod(list(sizes.values())[list(sizes).index(axis) + 1 :])
+        size = sizes[axis]
     else:
         given = _groups_named(program, axis) if isinstance(axis, str) else axis
         groups = np.sort(np.atleast_2d(checked_groups(given, program.ranks, "the ranks of axis")))
@@ -122,7 +124,8 @@ def _grown(groups: Ints, stretch: Stretch) -> tuple[Ints, Ints]:
         inner = int((np.append(stretch.place(ordered[0]), 1) > 0).argmax())
         if inner and groups.shape[1] % (stretch.old * inner) == 0:
             grid = ordered.reshape(len(groups), -1, stretch.old, inner)
-            first, places = grid[:, :, :1], np.arange(max(stretch.old, stretch.new))[:, None]
+            first = grid[:, :, :1]
+            places = np.arange(max(stretch.old, stretch.new))[:, None]
             if (grid == first + places[: stretch.old] * stretch.stride).all():
                 grown = stretch.moved(first, places[: stretch.new]).reshape(len(groups), -1)
                 return grown, np.arange(len(groups))
@@ -139,7 +142,8 @@ def _repeated(groups: Ints, stretch: Stretch) -> tuple[Ints, Ints]:
             f"that size would cut the group of {name_ranks(groups[cut[0, 1]].tolist())} in two. "
             "Choose one that holds whole groups, or name the axis to resize."
         )
-    after, sources = stretch.moved(groups, places)[kept], np.nonzero(kept)[1]
+    after = stretch.moved(groups, places)[kept]
+    sources = np.nonzero(kept)[1]
     order = np.argsort(after[:, 0])
     return after[order], sources[order]
 

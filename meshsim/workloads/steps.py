@@ -37,7 +37,8 @@ def _names(activities: Activities, tasks: Ints) -> Ints:
 
 def steady_step(activities: Activities) -> SteadyStep | None:
     """A step ends when the last rank has stepped."""
-    run, texts = activities.run, activities.run.priced.program.texts
+    run = activities.run
+    texts = activities.run.priced.program.texts
     if STEP_END not in texts:
         return None
     by_kind = map(run.tasks_of, range(run.priced.symmetry.kinds))
@@ -64,14 +65,16 @@ def steady_step_lines(activities: Activities) -> list[str]:
 
 def unmodelled_lines(activities: Activities) -> list[str]:
     """Operators with no model, and their share of the compute of a rank that runs them."""
-    run, texts = activities.run, activities.run.priced.program.texts
+    run = activities.run
+    texts = activities.run.priced.program.texts
     if not any(text.endswith(NO_MODEL) for text in texts):
         return []
     rows: dict[str, tuple[float, int]] = {}
     for kind in dict.fromkeys([activities.last_kind, *range(run.priced.symmetry.kinds)]):
         tasks = run.tasks_of(kind)
         tasks = tasks[run.priced.rows_that(Compute)[run.row[tasks]]]
-        names, seconds = _names(activities, tasks), run.priced.costs.seconds[run.job[tasks]]
+        names = _names(activities, tasks)
+        seconds = run.priced.costs.seconds[run.job[tasks]]
         shares = np.bincount(names, seconds) / (seconds.sum() or np.nan)
         for name, calls in zip(*np.unique(names, return_counts=True), strict=True):
             if texts[name].endswith(NO_MODEL):

@@ -83,13 +83,17 @@ def _rows(block: Block) -> Iterator[tuple[Any, ...]]:
 
 def _groups_as_json(groups: Ints) -> dict[str, Any]:
     """As a layout, if strides give these ranks. Then a million take no more room than two."""
-    ranks, shape, stride = groups.ravel(), list[int](), list[int]()
+    ranks = groups.ravel()
+    shape = list[int]()
+    stride = list[int]()
     while len(ranks) > 1:
         steps = np.diff(ranks)
         run = int(np.append(steps != steps[0], True).argmax()) + 1
         if len(ranks) % run or (np.diff(ranks.reshape(-1, run)) != steps[0]).any():
             break
-        ranks, shape, stride = ranks[::run], [run, *shape], [int(steps[0]), *stride]
+        ranks = ranks[::run]
+        shape = [run, *shape]
+        stride = [int(steps[0]), *stride]
     return {"size": groups.shape[1], "from": ranks.tolist(), "shape": shape, "stride": stride}
 
 
@@ -158,7 +162,8 @@ def checked_program(program: Program) -> Program:
 
 
 def _groups(entry: dict[str, Any], ranks: int) -> Ints:
-    found, size = np.array(entry["from"]), device_count(entry["size"], "the size of a group")
+    found = np.array(entry["from"])
+    size = device_count(entry["size"], "the size of a group")
     for extent, stride in zip(entry["shape"], entry["stride"], strict=True):
         found = np.add.outer(found.ravel(), np.arange(device_count(extent, "an extent")) * stride)
     if not found.size:  # `resized` can leave an operation with no ranks
@@ -233,8 +238,10 @@ def _outline(action: Communicate, entry: dict[str, Any]) -> Outline:
         )
         for step in entry["steps"]
     )
-    chunks, name = whole_number(entry["chunks"], "chunks", WorkloadError), str(entry["algorithm"])
-    goal, is_open = action.goal(ranks), bool(entry["cut_to_suit"])
+    chunks = whole_number(entry["chunks"], "chunks", WorkloadError)
+    name = str(entry["algorithm"])
+    goal = action.goal(ranks)
+    is_open = bool(entry["cut_to_suit"])
     fan_in = whole_number(entry.get("fan_in", 0), "fan_in", WorkloadError, 0)
     return Outline(
         goal, tuple(filter(len, steps)), chunks, 0, switches, name, None, is_open, fan_in
@@ -258,7 +265,8 @@ def _block(rows: list[list[Any]]) -> Block:
         _counts(column, MAX_SIZE, "the numbers in an operation").reshape(len(column))
         for column in (action, groups, stream, name, after)
     ]
-    amounts, starts = np.array(amount, float).reshape(len(rows)), offsets(list(map(len, waits)))
+    amounts = np.array(amount, float).reshape(len(rows))
+    starts = offsets(list(map(len, waits)))
     return Block(numbers[0], amounts, numbers[1], numbers[2], numbers[3], starts, numbers[4])
 
 

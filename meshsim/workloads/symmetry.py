@@ -44,13 +44,15 @@ def scrambled(values: ArrayLike) -> Colours:
 
 def symmetry_of(ranks: int, groups: Sequence[Ints], marks: Sequence[Ints | None]) -> Symmetry:
     """`marks` has, for each set of groups, numbers that tell those groups apart, or None."""
-    keys, colour = scrambled(np.arange(len(groups))), np.zeros(ranks, np.uint64)
+    keys = scrambled(np.arange(len(groups)))
+    colour = np.zeros(ranks, np.uint64)
     for key, each, mark in zip(keys, groups, marks, strict=True):
         colour[each] += key if mark is None else scrambled(scrambled(mark) + key)[:, None]
     several = [(key, each) for key, each in zip(keys, groups, strict=True) if min(each.shape) > 1]
     kinds = 0
     while len(found := np.unique(colour)) > kinds:
-        kinds, kind_of = len(found), np.searchsorted(found, colour)
+        kinds = len(found)
+        kind_of = np.searchsorted(found, colour)
         before = scrambled(colour)
         colour = before.copy()
         for key, each in several:
@@ -60,7 +62,9 @@ def symmetry_of(ranks: int, groups: Sequence[Ints], marks: Sequence[Ints | None]
 
 def _with_teams(kind_of: Ints, kinds: int, groups: Sequence[Ints]) -> Symmetry:
     teams: list[Team] = []
-    counts, present, team_of = [], [], []
+    counts = []
+    present = []
+    team_of = []
     for number, each in enumerate(groups):
         in_groups = kind_of[each]
         # A kind is in one team only, so a group's lowest kind names its team.
@@ -74,7 +78,8 @@ def _with_teams(kind_of: Ints, kinds: int, groups: Sequence[Ints]) -> Symmetry:
         counts.append(len(leaders))
         present.append(here)
         team_of.append(team)
-    none, sizes = np.empty(0, np.int64), [len(each) for each in present]
+    none = np.empty(0, np.int64)
+    sizes = [len(each) for each in present]
     kind, team = np.concatenate([none, *present]), np.concatenate([none, *team_of])
     first_team = offsets(counts)
     overall = team + np.repeat(first_team[:-1], sizes)

@@ -33,7 +33,8 @@ class Outcome:
     """A run, and what is worked out from it when first asked for."""
 
     def __init__(self, program: Program, hardware: Hardware) -> None:
-        self.workload, self.run = Workload(program), Run(Priced(program, hardware))
+        self.workload = Workload(program)
+        self.run = Run(Priced(program, hardware))
 
     @cached_property
     def activities(self) -> Activities:

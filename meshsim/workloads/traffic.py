@@ -36,7 +36,8 @@ class LinkUse(NamedTuple):
 
 def calls_in(activities: Activities) -> list[Calls]:
     """Those that were priced."""
-    priced, found = activities.run.priced, dict[Hashable, Calls]()
+    priced = activities.run.priced
+    found = dict[Hashable, Calls]()
     for row, count in activities.transfer_rows():
         if not (estimate := activities.estimate(row)):
             continue
@@ -55,7 +56,8 @@ def measured_batches(activities: Activities) -> Iterator[Batch]:
     for row, count in activities.transfer_rows():
         if not (priced.keeps_time[row] and (moved := count * activities.bytes_moved(row))):
             continue
-        action, devices = activities.transfer(row), priced.hardware.devices
+        action = activities.transfer(row)
+        devices = priced.hardware.devices
         groups = devices[priced.groups[priced.rows.groups[row]]]
         if action.peers:
             pairs = pairs_of(*np.broadcast_arrays(devices[list(action.peers)], groups))

@@ -62,7 +62,8 @@ class _Unroller:
     def __init__(self, program: Program) -> None:
         self.rows: list[tuple[Ints | Floats, ...]] = []
         self.parts = [Part(i, np.arange(len(each))) for i, each in enumerate(program.groups)]
-        self._program, self._count = program, 0
+        self._program = program
+        self._count = 0
         self._is_repeat = program.actions_that(Repeat)
         self._copies: dict[tuple[int, int], tuple[Indices, Indices]] = {}
         self._within: dict[tuple[int, int], int] = {}
@@ -76,10 +77,12 @@ class _Unroller:
         return self._copies[number, ranks]
 
     def _written_out(self, number: int, ranks: int) -> tuple[Indices, Indices]:
-        block, (sets, set_of, calls, call_of) = self._program.blocks[number], self._used_in(number)
+        block = self._program.blocks[number]
+        (sets, set_of, calls, call_of) = self._used_in(number)
         parts = {groups: self._part(groups, ranks) for groups in sets}
         pieces = [self._repeated(action, parts[groups], times) for action, groups, times in calls]
-        part_of, sizes = np.array([*parts.values()], int)[set_of], [len(p[0]) for p in pieces]
+        part_of = np.array([*parts.values()], int)[set_of]
+        sizes = [len(p[0]) for p in pieces]
         if (
             key := (number, *sizes, *(part == NONE for part in parts.values()))
         ) not in self._shapes:
@@ -115,15 +118,15 @@ class _Unroller:
         repeats = self._is_repeat[block.action]
         plain = present & ~repeats
         if plain.all():
-            counts, rows = np.diff(block.after_starts), np.arange(len(plain))
+            counts = np.diff(block.after_starts)
+            rows = np.arange(len(plain))
             ahead = block.after - np.repeat(rows, counts)
             return _Shape(slice(None), (counts, ahead), rows, np.zeros(len(plain), np.int32))
-        lengths, starts = plain.astype(np.int64), sizes.sum() + np.cumsum(plain) - 1
+        lengths = plain.astype(np.int64)
+        starts = sizes.sum() + np.cumsum(plain) - 1
         lengths[repeats], starts[repeats] = sizes[call_of], offsets(sizes)[call_of]
-        places, waiter = (
-            offsets(lengths),
-            np.repeat(np.arange(len(plain)), np.diff(block.after_starts)),
-        )
+        places = offsets(lengths)
+        waiter = np.repeat(np.arange(len(plain)), np.diff(block.after_starts))
         kept = plain[waiter] & (lengths[block.after] > 0)
         # To wait for a repeat is to wait for its last operation.
         ahead = places[block.after[kept] + 1] - 1 - places[waiter[kept]]

@@ -51,10 +51,12 @@ def align(
             return options[0]
         # In a tie, the way that cuts the work finest is best, and so it is tried first.
         options.sort(key=lambda option: -option.result.count(option.result.block_axes))
-        best, least = options[0], math.inf
+        best = options[0]
+        least = math.inf
         for option in options:
             if (time := _time(mesh, operands, option, out_spec, least)) < least:
-                best, least = option, time * (1 - 1e-9)
+                best = option
+                least = time * (1 - 1e-9)
         return best
 
     known: dict[Hashable, Any] = remember(memo_of(mesh.topology), Alignment, dict)
@@ -80,7 +82,8 @@ def _choices(
     wished = dict(zip(op.output, map(axes_of, out_spec or ()), strict=False))
     choices = []
     for job, each in asked.items():
-        longest, wish = sorted(each, key=len)[-1], wished.get(job, ())
+        longest = sorted(each, key=len)[-1]
+        wish = wished.get(job, ())
         if all(are_nested(axes, longest) for axes in each) and all(jobs[a] == 1 for a in longest):
             options = [longest, wish] if wish[: len(longest)] == longest else [longest]
         else:

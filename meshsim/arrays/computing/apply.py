@@ -122,7 +122,8 @@ def _differ(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.bool_]:
     """By more than rounding: two steps of a narrow float, or half the digits of a wide one."""
     import ml_dtypes  # slow to import, and only needed here
 
-    step, dtype = float(ml_dtypes.finfo(found.dtype).eps), accumulator(found.dtype)
+    step = float(ml_dtypes.finfo(found.dtype).eps)
+    dtype = accumulator(found.dtype)
     tolerance = step**0.5 if dtype == found.dtype else 2 * step
     with np.errstate(all="ignore"):
         return np.asarray(
@@ -157,7 +158,8 @@ def _record(op: Operation, operands: Sequence[ShardedArray], result: ShardedArra
 def _as_matmul(op: Operation, lengths: Mapping[Hashable, int]) -> Matmul:
     """Any contraction of two operands is a batch of products, once its labels are grouped."""
     left, right = (set(labels) - {None} for labels in op.inputs)
-    shared, kept = left & right, set(op.output)
+    shared = left & right
+    kept = set(op.output)
     parts = left - shared, right - shared, shared - kept, shared & kept
     m, n, k, batch = (math.prod(lengths[label] for label in part) for part in parts)
     return Matmul(m, n, k, op.dtype, batch)

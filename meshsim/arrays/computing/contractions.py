@@ -38,14 +38,16 @@ def einsum(
     arrays = on_one_mesh("einsum", operands)
     shapes = [x.shape for x in arrays]
     inputs, output = parse(subscripts, shapes)
-    name, dtype = f"einsum {subscripts}", common_dtype("einsum", arrays)
+    name = f"einsum {subscripts}"
+    dtype = common_dtype("einsum", arrays)
     label_sizes(name, inputs, shapes)
     if out_spec is not None:
         out_spec = NamedSharding(arrays[0].mesh, out_spec).spec
     while len(arrays) > 2:
         later = set(output).union(*inputs[2:])
         kept = tuple(label for label in dict.fromkeys(inputs[0] + inputs[1]) if label in later)
-        arrays[:2], inputs[:2] = [_contract(name, arrays[:2], inputs[:2], kept, dtype)], [kept]
+        arrays[:2] = [_contract(name, arrays[:2], inputs[:2], kept, dtype)]
+        inputs[:2] = [kept]
     return _contract(name, arrays, inputs, output, dtype, out_spec)
 
 

@@ -61,7 +61,8 @@ def elementwise(
     )
     if not all(np.isfinite(each) for each in arguments if isinstance(each, float | np.floating)):
         linear_in = ()  # a piece that is zero would become NaN
-    output, dtype = tuple(range(-len(shape), 0)), native_dtype(dtype, ShardingError)
+    output = tuple(range(-len(shape), 0))
+    dtype = native_dtype(dtype, ShardingError)
     return apply(Operation(name, inputs, output, shape, dtype, linear_in, flops), arrays, local)
 
 

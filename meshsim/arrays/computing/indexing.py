@@ -26,11 +26,13 @@ def take(a: ShardedArray, indices: Any, axis: int | None = None) -> ShardedArray
     So the result is unreduced, as that of Megatron's vocabulary-parallel embedding is.
     """
     if axis is None:
-        a, axis = reshape(a, -1), 0
+        a = reshape(a, -1)
+        axis = 0
     d = checked_dimension("take", a, axis)
     size = a.shape[d]
     a, positions = on_one_mesh("take", [a, _checked_indices(indices, d, size)])
-    own, theirs = tuple(range(a.ndim)), tuple(range(-positions.ndim, 0))
+    own = tuple(range(a.ndim))
+    theirs = tuple(range(-positions.ndim, 0))
     op = Operation(
         "take",
         (own, theirs),
@@ -43,7 +45,8 @@ def take(a: ShardedArray, indices: Any, axis: int | None = None) -> ShardedArray
     )
 
     def local(table: Block, wanted: Block) -> Any:
-        held, data = table.where[d], table.data
+        held = table.where[d]
+        data = table.data
         at = wanted.data.astype(np.int64) % size - held.start
         if data.shape[d] == size:
             return np.take(data, at, d)

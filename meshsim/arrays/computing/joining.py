@@ -46,7 +46,8 @@ class Part(NamedTuple):
 def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> ShardedArray:
     parts = on_one_mesh("concatenate", list(arrays))
     if axis is None:
-        parts, axis = [reshape(x, -1) for x in parts], 0
+        parts = [reshape(x, -1) for x in parts]
+        axis = 0
     d = checked_dimension("concatenate", parts[0], axis)
     if len({(x.ndim, x.shape[:d], x.shape[d + 1 :]) for x in parts}) > 1:
         shapes = ", ".join(str(x.shape) for x in parts)
@@ -69,7 +70,8 @@ def array_split(ary: ShardedArray, indices_or_sections: Any, axis: int = 0) -> l
 
 
 def split(ary: ShardedArray, indices_or_sections: Any, axis: int = 0) -> list[ShardedArray]:
-    size, sections = ary.shape[checked_dimension("split", ary, axis)], indices_or_sections
+    size = ary.shape[checked_dimension("split", ary, axis)]
+    sections = indices_or_sections
     if isinstance(sections, numbers.Integral) and sections and size % int(sections):
         raise ShardingError(
             f"split cannot make equal sections, as {size} % {sections} = {size % int(sections)}. "
@@ -87,7 +89,8 @@ def join(name: str, parts: Sequence[Part], d: int) -> ShardedArray:
     dtype = common_dtype(name, arrays)
     op = Operation(name, (labels,) * len(parts), labels, shape, dtype, linear_in=(everyone,))
     placed, target = placed_operands(op, arrays)
-    mesh, axes = placed[0].mesh, target.cuts[d]
+    mesh = placed[0].mesh
+    axes = target.cuts[d]
 
     holders = [
         (np.array([_EVERYWHERE]), np.array([len(taken)]))
@@ -108,7 +111,8 @@ def join(name: str, parts: Sequence[Part], d: int) -> ShardedArray:
     if ACTIVE.get():
         if nbytes:
             across = target.tile_bytes // target.largest_block[d]
-            placement, size = place(mesh, axes), target.tile_bytes
+            placement = place(mesh, axes)
+            size = target.tile_bytes
             sends = direct_sends("all_to_all", size, placement.ranks, src, dst, counts * across)
             record_collective(
                 schedule_goal(sends), size, nbytes, (mesh, tuple(axes), placement), sends

@@ -45,7 +45,8 @@ def view(x: ShardedArray, shape: tuple[int, ...], cuts: Sequence[Axes]) -> Shard
 
 def reshape(a: ShardedArray, /, shape: Any) -> ShardedArray:
     """Axes that cannot follow are gathered or, if cheaper, first move to where they can."""
-    shape, source = _checked_new_shape(a, shape), a._tiling
+    shape = _checked_new_shape(a, shape)
+    source = a._tiling
     kept = _following(source, source.cuts, shape)[0]
     if kept != source.cuts:
         pairs = zip(source.cuts, kept, strict=True)

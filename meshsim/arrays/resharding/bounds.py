@@ -36,7 +36,8 @@ def domain_run(mesh: Mesh, axis: str) -> int:
 
 
 def _regions(mesh: Mesh) -> list[_Regions]:
-    network, sizes = network_of(mesh.topology), mesh.shape
+    network = network_of(mesh.topology)
+    sizes = mesh.shape
     ends = (network.tail, network.head)
     by_node = [np.bincount(end, network.bandwidth, network.devices) for end in ends]
     found = [(sizes, max(each[mesh.ranks].max() for each in by_node))]
@@ -84,7 +85,8 @@ def _least_latency(topology: Topology) -> float:
 class Bounds:
     def __init__(self, request: ReshardRequest) -> None:
         self.request = request
-        mesh, memo = request.mesh, memo_of(request.mesh.topology)
+        mesh = request.mesh
+        memo = memo_of(request.mesh.topology)
         self._latency = remember(memo, _least_latency, lambda: _least_latency(mesh.topology))
         self._levels = remember(memo, (mesh_key(mesh), _regions), lambda: _regions(mesh))
         self._known_digits: dict[Cuts, dict[tuple[int, int], str]] = {}
@@ -107,7 +109,9 @@ class Bounds:
         self, have: Cuts, want: Cuts, summed: frozenset[str], loose: frozenset[str]
     ) -> float:
         """`loose` axes may stay where they are, or cut the wanted tile further."""
-        old, new, seconds = self._digits(have), self._digits(want), 0.0
+        old = self._digits(have)
+        new = self._digits(want)
+        seconds = 0.0
         for parts, bandwidth in self._levels:
             tile = 1 / math.prod([parts.get(name, 1) for name in (*new.values(), *loose)])
             if pieces := math.prod([parts.get(name, 1) for name in summed]) - 1:

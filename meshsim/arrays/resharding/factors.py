@@ -21,7 +21,8 @@ def factored(request: ReshardRequest) -> ReshardRequest | None:
     mesh, source = request.mesh, request.source
     factors: dict[str, Axes] = {}
     for name, size in request.sizes[1].items():
-        minor, names = _minor_factor(request, name), (f"{name}.0", f"{name}.1")
+        minor = _minor_factor(request, name)
+        names = (f"{name}.0", f"{name}.1")
         if minor in (1, size) or name in request.unreduced or set(names) & set(mesh.axis_names):
             continue
         if len(mesh.axis_names) < _MOST_AXES and _cuts_alike(request, name, minor):
@@ -43,7 +44,8 @@ def factored(request: ReshardRequest) -> ReshardRequest | None:
 
 def _minor_factor(request: ReshardRequest, name: str) -> int:
     """The part of an axis that stays in an NVLink domain, or else one that matches another axis."""
-    sizes, near = request.sizes[1], domain_run(request.mesh, name)
+    sizes = request.sizes[1]
+    near = domain_run(request.mesh, name)
     shared = sorted((math.gcd(sizes[name], size) for size in sizes.values()), reverse=True)
     return next((n for n in (near, *shared) if 1 < n < sizes[name]), 1)
 
@@ -55,7 +57,8 @@ def _cuts_alike(request: ReshardRequest, name: str, minor: int) -> bool:
         for length, axes in zip(request.source.shape, cuts, strict=True):
             if name in axes:
                 above = tuple(sizes[a] for a in axes[: axes.index(name)])
-                whole, split = (*above, sizes[name]), (*above, sizes[name] // minor, minor)
+                whole = (*above, sizes[name])
+                split = (*above, sizes[name] // minor, minor)
                 if not np.array_equal(block_lengths(length, whole), block_lengths(length, split)):
                     return False
     return True

@@ -88,7 +88,8 @@ class Graph:
 
     def _resolutions(self) -> Iterator[Cuts]:
         """What the target may be if it is unconstrained. Those that use the most axes are first."""
-        request, dimensions = self.request, self.request.open_dimensions
+        request = self.request
+        dimensions = self.request.open_dimensions
         for count in range(len(request.spare), -1, -1) if dimensions else ():
             for axes in itertools.permutations(request.spare, count):
                 # The dimensions are in order, so that no way comes twice.
@@ -170,7 +171,8 @@ def _has_many(cuts: Cuts) -> bool:
 @lru_cache(maxsize=2**12)
 def _removals(before: Cuts, target: Cuts) -> list[tuple[Cuts, Axes, list[int]]]:
     """Ways to take minor axes away: what stays, what goes, and the dimensions that lose none."""
-    choices, full = [range(len(axes) + 1) for axes in before], tuple(map(len, before))
+    choices = [range(len(axes) + 1) for axes in before]
+    full = tuple(map(len, before))
     kept: Iterable[tuple[int, ...]] = itertools.product(*choices)
     if _has_many(before):
         kept = [(*full[:d], n, *full[d + 1 :]) for d, each in enumerate(choices) for n in each]

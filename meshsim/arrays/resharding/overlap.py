@@ -39,7 +39,8 @@ class Overlap:
     """How the target's tiles lie over the source's. Arrays are by position in the target's mesh."""
 
     def __init__(self, source: Side, target: Side) -> None:
-        self.source, self.target = source, target
+        self.source = source
+        self.target = target
         self._wanted = [target.intervals(d) for d in range(len(target.tiling.shape))]
         self._piece = target.tiling.position_along(target.partial_axes)
 
@@ -70,7 +71,8 @@ class Overlap:
     @cached_property
     def _runs(self) -> list[tuple[Ints, Ints, Ints]]:
         """By dimension: the non-empty blocks, the first of them that a tile meets, and how many."""
-        runs, tiling = [], self.source.tiling
+        runs = []
+        tiling = self.source.tiling
         for (start, stop), lengths, ends in zip(
             self._wanted, tiling.lengths, tiling.ends, strict=True
         ):
@@ -89,9 +91,11 @@ class Overlap:
         return int(met.sum())
 
     def transfers(self) -> Transfers:
-        source, tiling = self.source, self.source.tiling
+        source = self.source
+        tiling = self.source.tiling
         position = np.flatnonzero(self.lacking)
-        block, nbytes = self._piece[position], np.full(len(position), tiling.dtype.itemsize)
+        block = self._piece[position]
+        nbytes = np.full(len(position), tiling.dtype.itemsize)
         for d, (blocks, first, count) in enumerate(self._runs):
             # Each row so far becomes one row for each block that it meets along this dimension.
             repeats = count[position]
@@ -105,14 +109,16 @@ class Overlap:
         held = tiling.position_along(source.partial_axes + sum(tiling.cuts, ()))
         own = self._own[position]
         lacks = (own < 0) | (held[own] != block)
-        block, dst = block[lacks], self.target.mesh.ranks[position[lacks]]
+        block = block[lacks]
+        dst = self.target.mesh.ranks[position[lacks]]
         holders = source.mesh.ranks[np.argsort(held, kind="stable")].reshape(held.max() + 1, -1)
         src = nearest_holders(source.mesh.topology, holders, block, dst, self._lanes())
         return Transfers(src, dst, nbytes[lacks])
 
     def _lanes(self) -> Ints:
         """By rank, the position along the axes that replicate on both sides."""
-        source, target = self.source, self.target
+        source = self.source
+        target = self.target
         used = source.tiling.block_axes + target.tiling.block_axes
         lanes = np.zeros(source.mesh.topology.size, np.int64)
         if source.mesh == target.mesh:

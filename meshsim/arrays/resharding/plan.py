@@ -144,7 +144,8 @@ class ReshardPlan:
         return mine == theirs and x.mesh == self.source.mesh
 
     def __str__(self) -> str:
-        source, target = self.source.mesh, self.target.mesh
+        source = self.source.mesh
+        target = self.target.mesh
         lines = [
             f"{array_label(self)} on {source.shape}" + (f", to {target.shape}" * (target != source))
         ]

@@ -113,7 +113,8 @@ def _searched(request: ReshardRequest) -> tuple[Prices, tuple[Move, ...], Cuts]:
     search = Search(request, Budget(moves=20_000, collectives=2**16, exchanges=2**15))
     path = search.shortest()
     assert path is not None
-    prices, cuts = search.prices, path.stage.cuts
+    prices = search.prices
+    cuts = path.stage.cuts
     # Two more graphs are searched only for something better: that of the target that was chosen,
     # which has more landings near it, and the far larger one of split axes.
     settled = dataclasses.replace(request, spec=request.resolved(cuts))
@@ -123,13 +124,15 @@ def _searched(request: ReshardRequest) -> tuple[Prices, tuple[Move, ...], Cuts]:
     for other in others:
         search = Search(other, Budget(moves=2_000, collectives=2**14, exchanges=2**13))
         if better := search.shortest(to_beat=path.cost):
-            prices, path = search.prices, better
+            prices = search.prices
+            path = better
     return prices, path.moves, cuts
 
 
 def _local_moves(request: ReshardRequest) -> tuple[Move, ...] | None:
     """If every device already holds its new tile, there is nothing to search for."""
-    start, end = request.start, Stage(request.likely_cuts, request.unreduced, True)
+    start = request.start
+    end = Stage(request.likely_cuts, request.unreduced, True)
     if request.pending(start) or request.filled:
         return None
     overlap = Prices(request).overlap(start, end)
@@ -150,7 +153,8 @@ def _with_slices_merged(moves: Sequence[Move]) -> tuple[Move, ...]:
 
 
 def _step(prices: Prices, move: Move) -> ReshardStep:
-    request, (axes, estimate) = prices.request, prices.quote(move)
+    request = prices.request
+    (axes, estimate) = prices.quote(move)
     kind: str = move.kind
     if kind == "exchange" and not estimate:
         kind = "slice"

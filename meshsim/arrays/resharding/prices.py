@@ -81,7 +81,8 @@ class Prices:
             if move not in self._quotes:
                 self._quotes[move] = self._exchange(move)
             return self._quotes[move]
-        request, key = self.request, self._key(move)
+        request = self.request
+        key = self._key(move)
         if key not in self._quotes:
             mesh = request.mesh_of(move.before)
             axes = in_rank_order(mesh, move.axes)
@@ -109,7 +110,8 @@ class Prices:
         return key
 
     def _exchange(self, move: Move) -> Quote:
-        overlap, axes = self.overlap(move.before, move.after), self._axes_involved(move)
+        overlap = self.overlap(move.before, move.after)
+        axes = self._axes_involved(move)
         if not overlap.bytes_moved:
             return Quote(axes, None)
         source, target = overlap.source, overlap.target

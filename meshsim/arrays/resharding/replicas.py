@@ -48,7 +48,8 @@ def _by_label(labels: Ints, holders: Ints, block: Ints, dst: Ints) -> Ints:
     first, beyond = (
         np.searchsorted(keys[order], block * span + labels[dst], side) for side in ("left", "right")
     )
-    src, found = np.full(len(block), -1), beyond > first
+    src = np.full(len(block), -1)
+    found = beyond > first
     first, count = first[found], (beyond - first)[found]
     src[found] = holders.ravel()[order[first + place_among_equals(first) % count]]
     return src

@@ -31,7 +31,8 @@ def _movers(request: ReshardRequest, moves: Sequence[Move]) -> Iterator[Mover]:
 
     The plan depends on the topology, and the bits of the result must not.
     """
-    before, has_summed = request.tiling_of(request.start), False
+    before = request.tiling_of(request.start)
+    has_summed = False
     for move in moves:
         after = request.tiling_of(move.after)
         if has_summed or move.kind in REDUCTIONS:

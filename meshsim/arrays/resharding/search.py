@@ -43,7 +43,8 @@ def _picoseconds(seconds: float) -> int:
 
 class Search:
     def __init__(self, request: ReshardRequest, budget: Budget) -> None:
-        self.request, self.prices = request, Prices(request)
+        self.request = request
+        self.prices = Prices(request)
         self._graph, self._bounds = Graph(request), Bounds(request)
         self._left = budget
         self._outlooks: dict[Stage, tuple[int, int]] = {}
@@ -80,7 +81,8 @@ class Search:
         self._settled.add(path.stage)
         if self._left.moves < 0 and not self._graph.is_on_a_sure_way(path.stage):
             return
-        is_timed, limit = self.request.objective == "time", self.request.limit
+        is_timed = self.request.objective == "time"
+        limit = self.request.limit
         for move in self._graph.moves(path.stage, path.moves[-1].kind if path.moves else None):
             self._left.moves -= 1
             if move.after in self._settled:
@@ -111,7 +113,8 @@ class Search:
 
     def _spend_on(self, move: Move, must_finish: bool) -> bool:
         """Whether to price a move. With the budget gone, only ways that are sure to end go on."""
-        graph, left = self._graph, self._left
+        graph = self._graph
+        left = self._left
         if move.kind == "exchange":
             direct = (self.request.start.cuts, graph.landings[0])
             if must_finish and (move.before.cuts, move.after) == direct:
@@ -133,7 +136,8 @@ class Search:
         if self.request.objective == "bytes":
             nbytes += self.prices.bytes_moved(move)
         if estimate := self.prices.quote(move).estimate:
-            picoseconds, calls = picoseconds + _picoseconds(estimate.time), calls + 1
+            picoseconds = picoseconds + _picoseconds(estimate.time)
+            calls = calls + 1
         # A way to the goal may still be turned down for its tiles, so none there is passed over.
         if self.request.objective == "time" and not self._graph.is_goal(move.after):
             self._quickest[move.after] = min(
@@ -143,7 +147,8 @@ class Search:
         return Path(move.after, (*path.moves, move), Cost(nbytes, picoseconds, calls), peak)
 
     def _least(self, path: Path) -> tuple[int, ...]:
-        request, (nbytes, picoseconds, calls) = self.request, path.cost
+        request = self.request
+        (nbytes, picoseconds, calls) = path.cost
         is_plain = not (request.open_dimensions or request.filled)
         if request.objective == "bytes" and is_plain and not request.pending(path.stage):
             nbytes += self.prices.overlap(path.stage, self._graph.landings[0]).bytes_moved

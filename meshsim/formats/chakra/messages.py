@@ -90,7 +90,8 @@ def _classes() -> dict[str, Any]:
             field = message.field.add(name=field_name, number=number)
             field.label = field.LABEL_REPEATED if "*" in kind else field.LABEL_OPTIONAL
             if (kind := kind.lstrip("*")) in _SCHEMA:
-                field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
+                field.type = field.TYPE_MESSAGE
+                field.type_name = f".{kind}"
             else:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
             if field_name.endswith("_val"):
@@ -111,7 +112,8 @@ def read_nodes(path: Path) -> tuple[dict[str, Any], list[Node]]:
     classes = _classes()
     from google.protobuf import message, proto
 
-    stream, nodes = io.BytesIO(read_unpacked(path, MAX_FILE_BYTES)), list[Node]()
+    stream = io.BytesIO(read_unpacked(path, MAX_FILE_BYTES))
+    nodes = list[Node]()
     try:
         if (metadata := proto.parse_length_prefixed(classes["Metadata"], stream)) is None:
             raise FormatError(f"{path} is empty.")

@@ -71,7 +71,8 @@ def as_written(node: Node) -> tuple[Action, float] | None:
 
 def local_work(node: Node, assumed: Assumptions) -> tuple[Action, float]:
     """The action and the amount of a node that involves no other rank."""
-    seconds, given = node.micros / 1e6, node.attributes
+    seconds = node.micros / 1e6
+    given = node.attributes
     if node.type == Type.COMPUTE and (kept := as_written(node)):
         return kept
     communicates = node.type in (Type.SEND, Type.RECEIVE, Type.COLLECTIVE)

@@ -88,7 +88,9 @@ class _Reader:
         groups: dict[str, tuple[int, ...]],
         is_own: bool,
     ) -> None:
-        self._present, self._ranks, self._is_own = list(nodes), ranks, is_own
+        self._present = list(nodes)
+        self._ranks = ranks
+        self._is_own = is_own
         self._rows: dict[Hashable, _Row] = {}
         self._assumed = Assumptions()
         self._transfers: dict[tuple[int, int], _Row] = {}  # by rank and node
@@ -102,7 +104,8 @@ class _Reader:
                 raise FormatError(f"on rank {rank}, {error}") from None
 
     def program(self) -> Program:
-        draft, twin = Draft(), twins(np.array(self._present), self._ranks)
+        draft = Draft()
+        twin = twins(np.array(self._present), self._ranks)
 
         @cache
         def number_of(members: tuple[tuple[int, ...], ...]) -> int:
@@ -131,7 +134,8 @@ class _Reader:
 
     def _add_transfer(self, transfer: pairing.Transfer) -> None:
         action, nbytes, members, nodes = transfer
-        ids, first = {node.id for node in nodes.values()}, next(iter(nodes.values()))
+        ids = {node.id for node in nodes.values()}
+        first = next(iter(nodes.values()))
         # Groups that do the same at one place in their files are priced together.
         is_in_step = len(ids) == 1 and len(self._present) == self._ranks
         key = first.id, len(members) if is_in_step else members

@@ -50,7 +50,8 @@ def write_chakra(
     """
     if not isinstance(workload, Workload):
         raise WorkloadError(f"write_chakra takes a Workload first, not {workload!r}.")
-    program, stem = program_of(workload), Path(prefix)
+    program = program_of(workload)
+    stem = Path(prefix)
     for rank, files in files_at(stem).get(stem, {}).items():
         if rank >= program.ranks or files[-1].suffix == ".gz":
             raise FormatError(
@@ -74,7 +75,8 @@ def _timeless(action: Action) -> Action:
 
 class _Writer:
     def __init__(self, program: Program, on: Topology | Mesh | None) -> None:
-        self._program, self._hardware = program, on and hardware_for(program, on)
+        self._program = program
+        self._hardware = on and hardware_for(program, on)
         self.groups: dict[tuple[int, ...], str] = {}
         # When every operation takes a second, their starts give an order that suits all ranks.
         timeless = program._replace(actions=tuple(map(_timeless, program.actions)))
@@ -88,12 +90,14 @@ class _Writer:
         }
 
     def nodes(self, rank: int) -> Iterator[Node]:
-        run, priced = self._run, self._run.priced
+        run = self._run
+        priced = self._run.priced
         tasks = run.tasks_of(priced.symmetry.kind_of[rank])
         stands_for: dict[
             int, set[int]
         ] = {}  # by task: the nodes that must end for it to have ended
-        count, groups = 0, dict[int, tuple[int, ...]]()
+        count = 0
+        groups = dict[int, tuple[int, ...]]()
         for task in tasks[np.argsort(run.start[tasks], kind="stable")].tolist():
             after = set[int]().union(*(stands_for.get(t, ()) for t in self._after.get(task, ())))
             row, operation = run.row.item(task), run.operation.item(task)
@@ -101,10 +105,8 @@ class _Writer:
                 groups[part] = tuple(
                     priced.groups[part][(priced.groups[part] == rank).any(axis=1)][0].tolist()
                 )
-            action, amount = (
-                self._program.actions[priced.rows.action[row]],
-                priced.rows.amount.item(row),
-            )
+            action = self._program.actions[priced.rows.action[row]]
+            amount = priced.rows.amount.item(row)
             name = self._program.texts[priced.rows.name[row]]
             made = list(self._described(action, amount, rank, groups[part], operation))
             for number, (kind, default, micros, attributes) in enumerate(made, count):
@@ -137,13 +139,12 @@ class _Writer:
     def _computation(
         self, action: Action, amount: float, rank: int
     ) -> tuple[Type, str, int, dict[str, Any]]:
-        seconds, attributes, name = (
-            amount,
-            dict[str, Any](),
-            "host" if isinstance(action, Delay) else "compute",
-        )
+        seconds = amount
+        attributes = dict[str, Any]()
+        name = "host" if isinstance(action, Delay) else "compute"
         if isinstance(action, Compute) and action.kernels:
-            seconds, name = 0.0, type(action.kernels[0]).__name__
+            seconds = 0.0
+            name = type(action.kernels[0]).__name__
             if self._hardware:
                 device = self._hardware.topology.device_type(self._hardware.devices[rank])
                 seconds = amount * compute_seconds(action, device, self._program.sustained)

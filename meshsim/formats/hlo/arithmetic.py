@@ -51,7 +51,8 @@ def _dot(value: Value, suffix: str) -> Matmul:
 
 def _convolution(value: Value, target: str) -> Matmul:
     """As the matmul with as many terms. A TPU writes every dot this way, batches as windows."""
-    of, result = value.instruction, _result(value).dims
+    of = value.instruction
+    result = _result(value).dims
     first, second = (each.array.dims for each in value.operands[:2])
     # cuDNN's backward calls keep the labels of the forward one, which has as many terms.
     arrays = (first, second, result)
@@ -68,7 +69,8 @@ def _convolution(value: Value, target: str) -> Matmul:
         key: text.split("x")
         for key, text in re.findall(r"(\w+)=(\S+)", window[1] if window else "")
     }
-    terms, places = kernel["i"] * output["b"], output["b"]
+    terms = kernel["i"] * output["b"]
+    places = output["b"]
     for dim in filter(str.isdigit, output):
         setting = {key: int(each[int(dim)].partition("_")[0]) for key, each in settings.items()}
         terms *= _products(image[dim], kernel[dim], output[dim], setting)
@@ -93,7 +95,8 @@ def _attention(value: Value, target: str) -> Attention | None:
     )
     if len(dims := scores.numbers("dimensions")) != 4 or not all(dims):
         return None
-    (batch, heads, seq, kv_seq), (queries, keys) = dims, value.operands[:2]
+    (batch, heads, seq, kv_seq) = dims
+    (queries, keys) = value.operands[:2]
     head_dim = queries.size // (batch * heads * seq)
     window = re.search(r"sliding_window_length\W+(\d+)", attributes)
     return Attention(

@@ -27,7 +27,8 @@ def communicates(value: Value) -> bool:
 
 
 def transfers_of(value: Value, devices: int, partitions: int) -> Iterator[Transfer]:
-    name, of = COLLECTIVES.get(value.opcode, "permute"), value.instruction
+    name = COLLECTIVES.get(value.opcode, "permute")
+    of = value.instruction
     # The others are offsets and sizes, or the buffer to write into.
     has_one_input = value.opcode in ("ragged-all-to-all", "send")
     inputs = value.operands[:1] if has_one_input else value.operands
@@ -57,7 +58,8 @@ def transfers_of(value: Value, devices: int, partitions: int) -> Iterator[Transf
 
 def _groups(value: Value, devices: int, partitions: int) -> list[Ints]:
     """Device r * partitions + p has partition p of replica r. The numbers may count any of them."""
-    of, grid = value.instruction, np.arange(devices).reshape(-1, partitions)
+    of = value.instruction
+    grid = np.arange(devices).reshape(-1, partitions)
     listed = replica_groups(of.attributes)
     if not listed:
         return [grid.reshape(1, -1)]

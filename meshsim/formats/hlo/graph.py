@@ -69,7 +69,8 @@ class Graph:
     """`values` are the entry's, in order. `assumed` counts what the text leaves open."""
 
     def __init__(self, module: Module, trips: int | None) -> None:
-        self._module, self._trips = module, trips
+        self._module = module
+        self._trips = trips
         self.is_scheduled = "is_scheduled=true" in module.header
         self.values: list[Value] = []
         self.assumed = Counter[str]()
@@ -160,7 +161,8 @@ class Graph:
 
     def _start(self, of: Instruction, operands: list[Tree], kernel: int | None) -> Tree:
         """A start's shape bundles operands, results and state. Only its done has any use for it."""
-        opcode, first = of.opcode.removesuffix("-start"), len(self.values)
+        opcode = of.opcode.removesuffix("-start")
+        first = len(self.values)
         if not of.word("calls"):
             started = self._add(opcode, _NOTHING, of, leaves(operands), kernel)
         else:
@@ -194,7 +196,8 @@ class Graph:
 
     def _loop(self, of: Instruction, initial: Tree) -> Tree:
         body, condition = (self._called(of.word(key), of) for key in ("body", "condition"))
-        outer, self.values = self.values, []
+        outer = self.values
+        self.values = []
         starts = initial if isinstance(initial, list) else [initial]
         unchanged = _unchanged(body)
 
@@ -209,7 +212,8 @@ class Graph:
         result = self._inline(body, [handed], None)
         ends = result if isinstance(result, list) and isinstance(initial, list) else [result]
         self._add("result", _NOTHING, of, leaves(result), None)
-        inner, self.values = self.values, outer
+        inner = self.values
+        self.values = outer
         loop = self._add("while", _NOTHING, of, leaves(initial), None)
         loop.body = inner
         loop.trips = self._trip_count(
@@ -239,7 +243,8 @@ def _arrays(shape: Shape) -> list[Array]:
 
 def _unchanged(body: Computation) -> set[int]:
     """The places of a loop's state that its body hands on as it got them."""
-    root, places = body.instructions[body.root], set()
+    root = body.instructions[body.root]
+    places = set()
     for place, name in enumerate(root.operands if root.opcode == "tuple" else []):
         each = body.instructions.get(name, root)
         if each.opcode == "get-tuple-element" and each.word("index") == str(place):
@@ -265,7 +270,8 @@ def _counted_trips(test: Value, following: dict[Value, Value]) -> int | None:
     """Of `for (i = first; i < last; i += step)`, where all three are constants."""
     if (test := _uncopied(test)).opcode != "compare":
         return None
-    counter, direction = _uncopied(test.operands[0]), test.instruction.word("direction")
+    counter = _uncopied(test.operands[0])
+    direction = test.instruction.word("direction")
     if counter.opcode != "carried" or direction not in ("LT", "LE"):
         return None
     added = _uncopied(following[counter])

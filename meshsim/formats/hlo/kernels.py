@@ -89,7 +89,8 @@ class Kernels:
                 self.at[value] = Launch(name, (MemoryBound(nbytes),))
 
     def _flow(self, value: Value) -> _Flow:
-        opcode, size = value.opcode, value.array.nbytes
+        opcode = value.opcode
+        size = value.array.nbytes
         operands = [self._unstored.get(each) or _in_memory(each) for each in value.operands]
         size = size or sum(each.array.nbytes for each in value.users if each.opcode == "output")
         if opcode in _SELECTING:

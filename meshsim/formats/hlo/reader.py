@@ -83,7 +83,9 @@ class _Writer:
         overlap: bool,
         axes: dict[str, int] | None,
     ) -> None:
-        self._graph, self._overlap, self._is_accelerators = graph, overlap, is_accelerators
+        self._graph = graph
+        self._overlap = overlap
+        self._is_accelerators = is_accelerators
         values = list(all_values(graph.values))
         self._partitions = module.count("num_partitions")
         self._devices = self._partitions * module.count("replica_count")
@@ -110,7 +112,8 @@ class _Writer:
 
     def _write(self, values: Sequence[Value]) -> None:
         """Compute is one stream, in the order of the text. A value needs some transfers first."""
-        draft, latest = self._draft, self._mark()
+        draft = self._draft
+        latest = self._mark()
         needs: dict[Value, set[int]] = {}  # transfers that the compute stream has not waited for
         made_by: dict[Value, int] = {}  # the last operation of the compute stream that it needs
         flying: set[int] = set()
@@ -130,7 +133,8 @@ class _Writer:
                 latest = draft.add(
                     action, 1, self._everyone, COMPUTE_STREAM, launch.name, list(after)
                 )
-                made_by[value], flying = latest, flying - after
+                made_by[value] = latest
+                flying = flying - after
                 continue
             elif value.opcode == "while":
                 self._mark(list(after))

@@ -111,9 +111,11 @@ def parse_module(text: str) -> Module:
     if not header:
         found = "StableHLO, which has no collectives yet" if "func.func" in text else "not HLO"
         raise FormatError(f"it is {found}. Use jitted.lower(...).compile().as_text().")
-    computations, entry = {}, ""
+    computations = {}
+    entry = ""
     for is_entry, name, lines in _computations(text):
-        instructions, root = {}, ""
+        instructions = {}
+        root = ""
         for number, line in lines:
             try:
                 is_root, instruction = _instruction(line)
@@ -133,10 +135,13 @@ def parse_module(text: str) -> Module:
 
 def _computations(text: str) -> Iterator[tuple[bool, str, list[tuple[int, str]]]]:
     """Each one's instructions, with the numbers of their lines. One may go on over several."""
-    opened, lines, depth = None, list[tuple[int, list[str]]](), 0
+    opened = None
+    lines = list[tuple[int, list[str]]]()
+    depth = 0
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if not opened:
-            opened, lines = _COMPUTATION.fullmatch(line), []
+            opened = _COMPUTATION.fullmatch(line)
+            lines = []
         elif not depth and _END.fullmatch(line):
             yield bool(opened[1]), opened[2], [(n, " ".join(parts)) for n, parts in lines]
             opened = None
@@ -163,7 +168,8 @@ def _instruction(line: str) -> tuple[bool, Instruction]:
     else:
         raise ValueError(line)
     shape = parse_shape(line[named.end() : opcode.start()])
-    arguments, rest = _COMMENT.sub("", line[opcode.end() : bracket.start()]), line[bracket.end() :]
+    arguments = _COMMENT.sub("", line[opcode.end() : bracket.start()])
+    rest = line[bracket.end() :]
     source = "".join(_METADATA.findall(rest))
     attributes = rest.replace(source, "")
     return bool(named[1]), Instruction(named[2], shape, opcode[1], arguments, attributes, source)

@@ -101,7 +101,8 @@ def narrow_again(values: Sequence[Value], is_scheduled: bool) -> int:
 
 def is_scattered(output: Value, groups: Ints, devices: int) -> bool:
     """Whether each device keeps only a part of an all-reduce, and each of a group another part."""
-    slices, todo = [], list(output.users)
+    slices = []
+    todo = list(output.users)
     while todo:
         if (user := todo.pop()).opcode in REARRANGING:
             todo += user.users
@@ -121,7 +122,8 @@ def _differ(offsets: list[Value], groups: Ints, devices: int) -> bool:
 
 
 def _depends_on_the_device(offset: Value) -> bool:
-    seen, todo = {offset}, [offset]
+    seen = {offset}
+    todo = [offset]
     while todo:
         if (value := todo.pop()).opcode in ("partition-id", "replica-id"):
             return True
@@ -138,7 +140,8 @@ def _by_device(value: Value, devices: int) -> Ints | None:
         table = _literal(value)
         return None if table is None else np.resize(table, devices)
     if value.opcode == "dynamic-slice" and len(value.operands) == 2:
-        table, place = _literal(value.operands[0]), _by_device(value.operands[1], devices)
+        table = _literal(value.operands[0])
+        place = _by_device(value.operands[1], devices)
         return None if table is None or place is None else table.take(place, mode="clip")
     if value.opcode not in _ARITHMETIC:
         return None

@@ -71,7 +71,9 @@ class Collectives:
     def __init__(
         self, recording: Recording, launches: Mapping[int | None, Call], rank: int, world_size: int
     ) -> None:
-        self._recording, self._rank, self._world_size = recording, rank, world_size
+        self._recording = recording
+        self._rank = rank
+        self._world_size = world_size
         self._group_sizes: dict[str, int] = {}  # by stream, where only shapes tell them
         self._groups: dict[tuple[int, ...], tuple[int, ...]] = {}
         layers = [Operators(recording, p) for p in ("nccl:", "record_param_comms", "c10d::")]
@@ -171,10 +173,12 @@ def _nbytes(name: str, ranks: int, args: dict[str, Any], named: dict[str, Any]) 
     if name == "barrier":
         return 0
     if "In msg nelems" in args:
-        given, dtype = args["In msg nelems"], args.get("dtype", "")
+        given = args["In msg nelems"]
+        dtype = args.get("dtype", "")
         elements = max(given, args.get("Out msg nelems", 0))
     elif sizes := _elements(named.get("Input Dims")):
-        given, dtype = sum(sizes), named.get("Input type", [""])[0]
+        given = sum(sizes)
+        dtype = named.get("Input type", [""])[0]
         elements = given
     else:
         return None

@@ -24,7 +24,8 @@ _HEADER = (
 
 
 def record_of(transfer: Transfer, predicted: float | None) -> Record:
-    measured, parts = transfer.duration / 1e6, transfer.parts
+    measured = transfer.duration / 1e6
+    parts = transfer.parts
     waited = [transfer.start - part.start for part in parts if part not in transfer.early]
     is_shared = len(parts) > 1
     return {

@@ -52,7 +52,8 @@ def issued_nodes(recording: Recording, launches: Mapping[int | None, Call]) -> l
     """The GPU's operations, each with the moment at which the host handed it over."""
     by_stream: dict[str, list[Node]] = defaultdict(list)
     for event in sorted(recording.gpu_events, key=lambda event: (event.start, event.end)):
-        nodes, launch = by_stream[event.stream], launches.get(event.correlation)
+        nodes = by_stream[event.stream]
+        launch = launches.get(event.correlation)
         if launch:
             issued = launch.start if _blocks_on(launch, event) else launch.end
         else:
@@ -88,7 +89,8 @@ class Dependencies:
     ) -> None:
         self.nodes: list[Node] = []
         self.inferred_waits = 0
-        self._syncs, self._collectives = syncs, collectives
+        self._syncs = syncs
+        self._collectives = collectives
         self._host: Node | None = None
         self._given: dict[str, list[Node]] = defaultdict(list)  # by stream
         self._ahead: dict[str, list[Node]] = defaultdict(list)  # what its next one is after
@@ -151,7 +153,8 @@ class Dependencies:
         return self._host
 
     def _launch(self, node: Node, event: GpuEvent) -> None:
-        stream, given = event.stream, self._given[event.stream]
+        stream = event.stream
+        given = self._given[event.stream]
         node.waits_for(given[-1:])
         if node.issued > BEFORE_THE_PROFILE:
             node.waits_for([self._moment(node.issued, [])])
@@ -164,7 +167,8 @@ class Dependencies:
             self._follows_collective = True
         else:
             node.waits_for(self._awaited_by(stream, node.start))
-            self._current, self._follows_collective = stream, False
+            self._current = stream
+            self._follows_collective = False
         if node.start > node.ready + PROMPT / 2:
             node.waits_for(self._released(node.ready, node.start, PROMPT * 2))
         node.after = list(dict.fromkeys(node.after))

@@ -25,13 +25,16 @@ class RankProfile:
     """One rank's nodes, in an order that keeps their waits. Add `shift` for the common clock."""
 
     def __init__(self, recording: Recording, rank: int, world_size: int, step: int | None) -> None:
-        self.rank, self.shift = rank, 0.0
+        self.rank = rank
+        self.shift = 0.0
         self.path, self.origin, self.devices = recording.path, recording.origin, recording.devices
-        self.steps, self.unknown = sorted(recording.steps), recording.unknown
+        self.steps = sorted(recording.steps)
+        self.unknown = recording.unknown
         launches: dict[int | None, Call] = {
             c.correlation: c for c in recording.calls if c.correlation is not None
         }
-        operations, calls = issued_nodes(recording, launches), recording.calls
+        operations = issued_nodes(recording, launches)
+        calls = recording.calls
         if step is not None:
             start, end = _window(recording, step)
             operations = [node for node in operations if start <= node.issued <= end]
@@ -41,7 +44,8 @@ class RankProfile:
         collectives = Collectives(recording, launches, rank, world_size)
         found = Dependencies(operations, calls, launches, recording.syncs, collectives)
         self.nodes, self.inferred_waits = found.nodes, found.inferred_waits
-        self.start, self.end = operations[0].start, max(node.end for node in operations)
+        self.start = operations[0].start
+        self.end = max(node.end for node in operations)
         self.collectives = {
             node: collectives.of[node.event] for node in self.nodes if node.event in collectives.of
         }
@@ -97,7 +101,8 @@ class Transfer:
 
 def matched(ranks: Sequence[RankProfile]) -> tuple[list[Transfer], float]:
     """All transfers, and how well the clocks then agree. Each rank's `shift` is set."""
-    transfers, present = [], {each.rank: each for each in ranks}
+    transfers = []
+    present = {each.rank: each for each in ranks}
     lines: dict[_Line, dict[int, list[Part]]] = defaultdict(lambda: defaultdict(list))
     groups: dict[_Line, Group] = {}
     for each in ranks:
@@ -210,7 +215,8 @@ def _require_overlap(transfers: list[Transfer]) -> None:
     ]
     apart = [transfer for transfer in shared if transfer.early]
     if 3 * len(apart) > len(shared):
-        early, late = apart[0].early[0], max(apart[0].parts, key=lambda part: part.start)
+        early = apart[0].early[0]
+        late = max(apart[0].parts, key=lambda part: part.start)
         raise FormatError(
             f"in {len(apart):,} of {len(shared):,} collectives, one rank ends before another has "
             f"begun, however the clocks are set: {early.of.path} and {late.of.path}, for one. The "

@@ -108,13 +108,15 @@ class Profile:
 
         It warns if ranks are absent, since the time spent waiting for those is still included.
         """
-        found, partial = [], 0
+        found = []
+        partial = 0
         for each in self._transfers:
             if not each.group or each.nbytes is None or each.name == "send" or not each.duration:
                 continue
             nodes = Counter(rank // self._devices_per_node for rank in each.group.ranks)
             source = f"a profile of {self._device}" + ", with waiting" * (not each.is_whole)
-            layout, seconds = (len(nodes), max(nodes.values())), each.duration / 1e6
+            layout = (len(nodes), max(nodes.values()))
+            seconds = each.duration / 1e6
             found.append(Measurement(each.name, *layout, each.nbytes, seconds, source=source))
             partial += not each.is_whole
         if partial:
@@ -127,7 +129,8 @@ class Profile:
 
     def explain(self) -> str:
         """Where the measured time went, how well the replay repeats it, and what would help."""
-        measured, program = self.measured, self._replay(1.0).program
+        measured = self.measured
+        program = self._replay(1.0).program
         replay = Run(Priced(program, as_profiled(self._world_size, self._device, False)))
         error = replay.time / measured.time - 1 if measured.time else 0.0
         parts = [measured.explain()]

@@ -13,7 +13,9 @@ from meshsim.formats.kineto.matching import Part, RankProfile, Transfer
 from meshsim.workloads.actions import DELAY, LAUNCHING, SECONDS, Action, Communicate, Delay
 from meshsim.workloads.program import Draft, Program, within_limit
 
-COPY, LAUNCH, STALL = Delay("copies"), Delay(LAUNCHING), Delay("stalls")
+COPY = Delay("copies")
+LAUNCH = Delay(LAUNCHING)
+STALL = Delay("stalls")
 
 _SECOND = 1e6
 
@@ -31,7 +33,9 @@ def _communicate(transfer: Transfer) -> Communicate:
 
 def _alone(transfer: Transfer, rank: int, duration: float) -> tuple[Communicate, int, str]:
     """One rank's kernel, with no tie to the others': its action, its bytes and its name."""
-    members, nbytes, moved = transfer.group.ranks if transfer.group else (), transfer.nbytes or 0, 0
+    members = transfer.group.ranks if transfer.group else ()
+    nbytes = transfer.nbytes or 0
+    moved = 0
     if members and (transfer.name != "send" or rank == members[1]):
         whole = Communicate(transfer.name).bytes_moved(nbytes, 1, len(members))
         moved = whole if transfer.name == "send" else whole // len(members)
@@ -62,17 +66,20 @@ def as_measured(
     draft = Draft()
     transfer_of = {part.node: transfer for transfer in transfers for part in transfer.parts}
     for each in ranks:
-        here, rows = draft.number_of(np.array([each.rank])), dict[Node, int]()
+        here = draft.number_of(np.array([each.rank]))
+        rows = dict[Node, int]()
         for node in _needed(each.nodes):
             earlier = [other for other in node.after if other.end <= node.start]
             ready = max([-each.shift, *(other.end for other in earlier)])
-            after, gap = [rows[other] for other in earlier], max(0.0, node.start - ready)
+            after = [rows[other] for other in earlier]
+            gap = max(0.0, node.start - ready)
             if node.event is None:
                 rows[node] = draft.add(DELAY, gap / _SECOND, here, "", "host", after)
                 continue
             wait = (STALL, "stall") if gap > PROMPT else (LAUNCH, "launch")
             after = [draft.add(wait[0], gap / _SECOND, here, "", wait[1], after)]
-            (action, name), amount = _own_time(node), (node.end - node.start) / _SECOND
+            (action, name) = _own_time(node)
+            amount = (node.end - node.start) / _SECOND
             if node in transfer_of:
                 action, amount, name = _alone(transfer_of[node], each.rank, node.end - node.start)
             rows[node] = draft.add(action, amount, here, "", name, after)
@@ -114,7 +121,9 @@ class Replay:
         network: float | None,
         keep_stalls: bool = True,
     ) -> None:
-        self._draft, self._network, self._keep_stalls = Draft(), network, keep_stalls
+        self._draft = Draft()
+        self._network = network
+        self._keep_stalls = keep_stalls
         self._slack = slack
         self._twin = twins(np.array([each.rank for each in ranks]), world_size)
         self._groups: dict[tuple[int, ...], int] = {}
@@ -131,10 +140,13 @@ class Replay:
         self.program = _finish(self._draft, world_size)
 
     def _write_rank(self, of: RankProfile) -> None:
-        draft, usual, rows = self._draft, _usual_gaps(of), dict[Node, int]()
+        draft = self._draft
+        usual = _usual_gaps(of)
+        rows = dict[Node, int]()
         here = draft.number_of(np.flatnonzero(self._twin == of.rank))
         for node in _needed(of.nodes):
-            after, gap = [rows[other] for other in node.after], gap_before(node, of)
+            after = [rows[other] for other in node.after]
+            gap = gap_before(node, of)
             if node.event is None:
                 rows[node] = draft.add(DELAY, gap / _SECOND, here, "", "host", after)
                 continue
@@ -146,14 +158,17 @@ class Replay:
             rows[node] = self._write_operation(Part(of, node), here, launch)
 
     def _write_operation(self, part: Part, here: int, launch: int) -> int:
-        duration, after = part.end - part.start, [launch]
-        (action, name), amount = _own_time(part.node), duration / _SECOND
+        duration = part.end - part.start
+        after = [launch]
+        (action, name) = _own_time(part.node)
+        amount = duration / _SECOND
         if (transfer := self._transfer_of.get(part.node)) and not transfer.group:
             faster = self._network or 1
             action, amount, name = _alone(transfer, part.of.rank, duration / faster)
         elif transfer:
             self._launched[transfer].append(launch)
-            action, name = STALL, "end of a collective"
+            action = STALL
+            name = "end of a collective"
             if part not in transfer.early:  # a sender need not wait for its receiver
                 lingers = part.end - transfer.start - transfer.duration
                 amount = lingers / _SECOND if lingers > self._slack and self._keep_stalls else 0.0
@@ -170,5 +185,6 @@ class Replay:
         if self._network or transfer.nbytes is None:
             seconds = transfer.duration / (self._network or 1) / _SECOND
             action = replace(action, seconds=seconds, moved=None if transfer.nbytes else 0)
-        groups, after = self._groups[members], self._launched[transfer]
+        groups = self._groups[members]
+        after = self._launched[transfer]
         self._draft.add(action, transfer.nbytes or 0, groups, "", _name(transfer), after)

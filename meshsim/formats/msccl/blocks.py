@@ -85,7 +85,8 @@ class _Waits:
             instruction,
         ]
         for step, (other, index) in zip(steps, awaited.items(), strict=False):
-            step.waits_for, other.instructions[index].signals = (other.id, index), True
+            step.waits_for = (other.id, index)
+            other.instructions[index].signals = True
         block.instructions += steps
         for key in reads:
             self._readers[key][block] = len(block.instructions) - 1
@@ -99,7 +100,8 @@ def blocks_of(moves: list[Move], buffers: Buffers, limits: Limits) -> list[list[
     counts = {pair: -(-size // limits.steps) for pair, size in sizes.items()}
     while True:
         blocks: list[list[Block]] = [[] for _ in range(buffers.ranks)]
-        lanes, waits = _lanes(counts, blocks), _Waits(buffers)
+        lanes = _lanes(counts, blocks)
+        waits = _Waits(buffers)
         turns = {pair: itertools.cycle(own) for pair, own in lanes.items()}
         for move in moves:
             lane = next(turns[move.src, move.dst])

@@ -77,13 +77,16 @@ def events_of(program: Program) -> list[Event]:
     done = {block: 0 for own in program.blocks for block in own}
     queues: dict[Hashable, deque[Place]] = defaultdict(deque)
     blocked: dict[Hashable, list[Block]] = defaultdict(list)  # by a place or a connection
-    running, events = deque(done), []
+    running = deque(done)
+    events = []
     while running:
         block = running.popleft()
         if (index := done[block]) == len(block.instructions):
             continue
-        instruction, awaited = block.instructions[index], None
-        kind, inbox = KINDS[instruction.type], (block.recv, block.rank, block.channel)
+        instruction = block.instructions[index]
+        awaited = None
+        kind = KINDS[instruction.type]
+        inbox = (block.recv, block.rank, block.channel)
         if instruction.waits_for:
             awaited = program.blocks[block.rank][instruction.waits_for[0]], instruction.waits_for[1]
         if awaited and done[awaited[0]] <= awaited[1]:
@@ -121,9 +124,11 @@ def _require_all_done(program: Program, done: dict[Block, int]) -> None:
     seen = set()
     while block and block not in seen:
         seen.add(last := block)
-        own, awaited = program.blocks[last.rank], last.instructions[done[last]].waits_for
+        own = program.blocks[last.rank]
+        awaited = last.instructions[done[last]].waits_for
         if awaited and done[own[awaited[0]]] <= awaited[1]:
-            block, what = own[awaited[0]], f"step {awaited[1]} of block {awaited[0]}"
+            block = own[awaited[0]]
+            what = f"step {awaited[1]} of block {awaited[0]}"
         else:
             block = senders.get((last.recv, last.rank, last.channel))
             what = f"a message from rank {last.recv} on channel {last.channel}"
@@ -164,7 +169,8 @@ def races(program: Program, events: list[Event]) -> Iterator[tuple[Place, Place,
                 key = program.buffers.memory(block.rank, cell)
                 earlier = [writer[key]] if key in writer else []
                 if is_write:
-                    earlier, writer[key] = earlier + readers.pop(key, []), place
+                    earlier = earlier + readers.pop(key, [])
+                    writer[key] = place
                 else:
                     readers[key].append(place)
                 for other, step in earlier:

@@ -41,7 +41,8 @@ class _Memory:
     """Where each slot of each rank's row is. Out of place, the input is never written."""
 
     def __init__(self, schedule: Schedule, buffers: Buffers) -> None:
-        self._schedule, self._buffers = schedule, buffers
+        self._schedule = schedule
+        self._buffers = buffers
         self.written: set[tuple[int, int]] = set()
         self._spilled: list[dict[int, int]] = [{} for _ in range(buffers.ranks)]
 
@@ -80,17 +81,21 @@ def _moves_of_step(rows: TransferTable, first: int, memory: _Memory) -> Iterator
     """
     listed = list(zip(*(column.tolist() for column in rows), strict=True))
     sources = [(src, memory.to_read(src, chunk)) for _, src, _, chunk, _, _ in listed]
-    read, staged, afterwards = set(sources), Counter[int](), []
+    read = set(sources)
+    staged = Counter[int]()
+    afterwards = []
     for place, (step, src, dst, _, into, reduce) in enumerate(listed):
         base = memory.to_read(dst, into) if reduce and not memory.is_empty(dst, into) else None
-        target, origin = memory.to_write(dst, into), (step, first + place)
+        target = memory.to_write(dst, into)
+        origin = (step, first + place)
         memory.written.add((dst, into))
         move = Move(src, dst, sources[place][1], target, base, origin)
         if (dst, target) in read:
             staged[dst] += 1
             stage = memory.spare(dst, -staged[dst])
             afterwards.append(Move(dst, dst, stage, target, base, origin))
-            move.target, move.base = stage, None
+            move.target = stage
+            move.base = None
         elif src == dst and base and base != target:  # a local addition has no third operand
             yield Move(dst, dst, base, target)
             move.base = target
@@ -99,7 +104,8 @@ def _moves_of_step(rows: TransferTable, first: int, memory: _Memory) -> Iterator
 
 
 def _unmerged(schedule: Schedule, buffers: Buffers) -> Iterator[Move]:
-    memory, first = _Memory(schedule, buffers), 0
+    memory = _Memory(schedule, buffers)
+    first = 0
     for rows in by_step(table_of(schedule, "export")):
         yield from _moves_of_step(rows, first, memory)
         first += len(rows.step)

@@ -122,7 +122,8 @@ def _blocks(gpu: "Element", rank: int, buffers: Buffers) -> list[Block]:
 
 def parse(algo: "Element", collective: str | None) -> Program:
     """`collective` takes the place of the one that the file names."""
-    buffers, gpus = _buffers(algo, collective), _numbered(algo, "gpu", "id")
+    buffers = _buffers(algo, collective)
+    gpus = _numbered(algo, "gpu", "id")
     if len(gpus) != buffers.ranks:
         raise FormatError(f"ngpus is {buffers.ranks}, but there are {len(gpus)} <gpu> elements.")
     if (count := len(algo.findall("gpu/tb"))) > MAX_BLOCKS:

@@ -48,7 +48,8 @@ def read_msccl(
 
 def _schedule(program: Program, events: list[Event], root: int | None) -> Schedule:
     require_no_race(program, events)
-    buffers, flow = program.buffers, DataFlow(program.buffers, events)
+    buffers = program.buffers
+    flow = DataFlow(program.buffers, events)
     goal = Goal.checked(
         buffers.collective, buffers.ranks, _root(flow) if root is None else root, None
     )
@@ -72,7 +73,8 @@ def _root(flow: DataFlow) -> int:
 
 def _outputs(flow: DataFlow, goal: Goal) -> list[tuple[Value, int]]:
     """What the collective promises, each with the slot that it must end in."""
-    buffers, outputs = flow.buffers, []
+    buffers = flow.buffers
+    outputs = []
     for rank in [goal.root] if goal.collective == "reduce" else range(goal.ranks):
         for chunk, slot in enumerate(buffers.span("o", rank)):
             if (value := flow.held.get(buffers.memory(rank, ("o", chunk)))) is None:
@@ -95,7 +97,8 @@ def _transfers(values: list[Value], outputs: list[tuple[Value, int]], chunks: in
         needed[value.source] = needed[value.base] = value.time
     needed |= {value: math.inf for value, _ in outputs}
     values = [value for value in values if value in needed or not value.is_staging]
-    first_spare, spares = max(chunks, *(value.home + 1 for value in values)), Counter[int]()
+    first_spare = max(chunks, *(value.home + 1 for value in values))
+    spares = Counter[int]()
     slots: dict[Value, int] = {}
     tenants: dict[tuple[int, int], Value] = {}
     rows: list[tuple[int, ...]] = []
@@ -116,7 +119,8 @@ def _transfers(values: list[Value], outputs: list[tuple[Value, int]], chunks: in
         else:
             slot = first_spare + spares[rank]
             spares[rank] += 1
-        slots[value], tenants[rank, slot] = slot, value
+        slots[value] = slot
+        tenants[rank, slot] = value
         if base and slots[base] != slot:
             rows.append((time, rank, rank, slots[base], slot, False))
         if source := value.source:

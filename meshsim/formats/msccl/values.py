@@ -59,7 +59,8 @@ class DataFlow:
 
     def _carry_out(self, event: Event) -> None:
         (block, index), instruction, awaited, sender = event
-        kind, origin = KINDS[instruction.type], instruction.origin
+        kind = KINDS[instruction.type]
+        origin = instruction.origin
         now = max(
             self._free_at.get((block, index - 1), 0), self._free_at[awaited] if awaited else 0
         )
@@ -70,7 +71,8 @@ class DataFlow:
             order = origin[1] + i if origin else len(self.values)
             operand = self._read(event.place, src) if kind.reads_src else None
             if sender:
-                arrival, kept_in = self._messages[sender][i], dst if kind.writes_dst else src
+                arrival = self._messages[sender][i]
+                kept_in = dst if kind.writes_dst else src
                 overwrites = kind.writes_dst and src == dst
                 results.append(self._make(block.rank, kept_in, arrival, operand, overwrites))
             elif operand:
@@ -101,7 +103,8 @@ class DataFlow:
         )
 
     def _locally(self, event: Event, dst: Cell, operand: Value, now: int, order: int) -> Value:
-        rank, origin = event.place[0].rank, event.instruction.origin
+        rank = event.place[0].rank
+        origin = event.instruction.origin
         base = self._read(event.place, dst) if KINDS[event.instruction.type].reads_dst else None
         if not (base or origin) and operand.home == self.buffers.slot(rank, dst):
             operand.is_shared = True
@@ -128,6 +131,7 @@ class DataFlow:
             value.time = max(value.time, earliest)
             if value.time == base.time:
                 value.order = max(value.order, base.order)
-            value.terms, base.is_shared = min(value.terms + base.terms, self.buffers.ranks), True
+            value.terms = min(value.terms + base.terms, self.buffers.ranks)
+            base.is_shared = True
         self.values.append(value)
         return value

@@ -62,7 +62,8 @@ def from_device_mesh(device_mesh: DeviceMesh, topology: Topology | None = None) 
 
     Inside a program, and with no `topology`, it is on the devices that those ranks run on.
     """
-    shape, ranks = _shape_of(device_mesh), np.ravel(device_mesh.mesh.tolist())
+    shape = _shape_of(device_mesh)
+    ranks = np.ravel(device_mesh.mesh.tolist())
     if topology is None and (running := CURRENT.get(None)):
         return Mesh(shape, running.world.mesh.topology, running.world.mesh.ranks[ranks])
     return Mesh(shape, topology, ranks)
@@ -76,7 +77,8 @@ def to_placements(spec: PartitionSpec, mesh: Mesh | DeviceMesh) -> tuple[Placeme
     (Shard(dim=1), Partial(sum))
     """
     sizes = _shape_of(mesh)
-    spec, order = NamedSharding(Mesh(sizes), spec).spec, list(sizes)
+    spec = NamedSharding(Mesh(sizes), spec).spec
+    order = list(sizes)
     placements: dict[str, Placement] = {
         name: Partial() if name in spec.unreduced else Replicate() for name in sizes
     }

@@ -44,7 +44,8 @@ class ProcessGroup(Backend, internals.WholeGroup, dist.ProcessGroup):  # type: i
     ) -> None:
         dist.ProcessGroup.__init__(self, comm.rank, comm.world_size)  # type: ignore[call-arg]
         Backend.__init__(self, comm, unclaimed, modules)
-        self._name, self._description = name, "undefined"
+        self._name = name
+        self._description = "undefined"
 
     def getBackendName(self) -> str:
         return self.backend
@@ -85,7 +86,8 @@ class ProcessGroup(Backend, internals.WholeGroup, dist.ProcessGroup):  # type: i
         part = ProcessGroup(
             Communicator(rank_of(self.comm), group), self._unclaimed, self._modules, name
         )
-        part.backend, part.takes_host_tensors = self.backend, self.takes_host_tensors
+        part.backend = self.backend
+        part.takes_host_tensors = self.takes_host_tensors
         part.seconds = chosen_seconds(given.get("timeout")) or self.seconds
         part.setGroupDesc(given.get("group_desc") or f"{self._description}:split")
         return part
@@ -97,8 +99,10 @@ class ProcessGroup(Backend, internals.WholeGroup, dist.ProcessGroup):  # type: i
         self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Rank 0 of the group keeps the time, and names those that did not come."""
-        comm, patience = self.twin("monitored"), self.seconds or default_pg_timeout.total_seconds()
-        seconds, group = (seconds_of(timeout) or patience), group_of(comm)
+        comm = self.twin("monitored")
+        patience = self.seconds or default_pg_timeout.total_seconds()
+        seconds = seconds_of(timeout) or patience
+        group = group_of(comm)
         request = None if group.is_broken else comm.barrier(async_op=True)
         stall = request and block_for(request, 2 * patience + seconds if comm.rank else seconds)
         if request and stall is None:

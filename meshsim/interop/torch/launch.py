@@ -81,18 +81,21 @@ def spmd_with_torch(
     """
     versions.require_known_torch()
     versions.warn_if_untested()
-    mesh, found = mesh_of(mesh_or_size), notes or Notes()
+    mesh = mesh_of(mesh_or_size)
+    found = notes or Notes()
     steps = None if steps is None else whole_number(steps, "the number of steps", ShardingError)
     session = Session(shapes_only) if _wants_gpu(device, shapes_only) else None
     specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
     folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
     libraries = [os.path.join(folder, "") for folder in folders]
     tables: dict[int, Any] = {}
-    modules, variables = OwnModules(private, shared), torchrun_variables(mesh)
+    modules = OwnModules(private, shared)
+    variables = torchrun_variables(mesh)
     found.guesses = session.guesses if session else None
 
     def live(comm: Communicator) -> Result | None:
-        rank, process = rank_of(comm), Process(comm, modules, Steps(steps), bool(session))
+        rank = rank_of(comm)
+        process = Process(comm, modules, Steps(steps), bool(session))
         rank.libraries += (*libraries, contextlib.__file__)
         rank.private = states[rank.number]
         rank.private.put_in()

@@ -38,7 +38,8 @@ class Notes:
         return lines
 
     def lines(self) -> list[str]:
-        lines, size = [], len(self.outcome.results)
+        lines = []
+        size = len(self.outcome.results)
         if len(self.outcome.ran) < size:
             lines.append(f"It ran {name_ranks(self.outcome.ran)}, to stand for all {size:,}.")
         lines += self.doubts()

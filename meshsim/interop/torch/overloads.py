@@ -37,7 +37,8 @@ def overloaded(options: str, operands: int, *rest: str) -> Callable[[Any], Calla
         @functools.wraps(method)
         def in_full(group: Any, *args: Any, **kwargs: Any) -> Any:
             named = [kwargs.pop(name) for name in _OPERANDS if name in kwargs] if kwargs else []
-            given, more = [*args[:operands], *named], args[operands:]
+            given = [*args[:operands], *named]
+            more = args[operands:]
             opts = more[0] if more and hasattr(more[0], "asyncOp") else kwargs.pop("opts", None)
             if opts is None:
                 opts = getattr(OPTIONS, options)()

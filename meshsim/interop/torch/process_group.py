@@ -73,10 +73,14 @@ class Backend:
     def __init__(
         self, comm: Communicator, unclaimed: dict[Work, None], modules: OwnModules
     ) -> None:
-        self.comm, self._unclaimed, self._modules = comm, unclaimed, modules
-        self.backend, self.takes_host_tensors = BACKEND, True
+        self.comm = comm
+        self._unclaimed = unclaimed
+        self._modules = modules
+        self.backend = BACKEND
+        self.takes_host_tensors = True
         self.seconds: float | None = None  # the timeout, if the program chose one
-        self.splits, self.calls_made = Counter[tuple[int, ...]](), 0
+        self.splits = Counter[tuple[int, ...]]()
+        self.calls_made = 0
 
     def twin(self, purpose: str) -> Communicator:
         """A communicator of the same ranks, whose calls never match this one's."""
@@ -101,7 +105,8 @@ class Backend:
         self, work: Work, opts: Any, calls: Iterable[Callable[..., Any]], copies: bool = False
     ) -> Work:
         """A call that torch will wait for at once blocks here, and so needs no snapshot."""
-        comm, self.calls_made = self.comm, self.calls_made + 1
+        comm = self.comm
+        self.calls_made = self.calls_made + 1
         if gpu := GPU.get(None):
             self._prepare(gpu, work, copies)
             # In "cpu:gloo,cuda:nccl", each backend has an order of calls of its own.
@@ -137,7 +142,8 @@ class Backend:
         """As gloo does it: every rank gathers all the entries, and adds them up."""
         if reduction_of(opts.reduceOp) != "sum":
             raise ShardingError("sparse tensors can only be summed. Use to_dense().")
-        work, own = Work([x]), x.coalesce()
+        work = Work([x])
+        own = x.coalesce()
         work.on_results = partial(add_entries, x)
         parts = (work.array(part.clone()) for part in (own.indices(), own.values()))
         return self._run(work, opts, [_call("all_gather", part) for part in parts])
@@ -158,12 +164,14 @@ class Backend:
     @overloaded("BroadcastOptions", 1, "root")
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         work = Work(tensors := listed(tensors))
-        x, root = work.array(_only(tensors)), opts.rootRank
+        x = work.array(_only(tensors))
+        root = opts.rootRank
         return self._run(work, opts, [_call("broadcast", x, root, out=x)], True)
 
     @overloaded("AllgatherOptions", 2)
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
-        outputs, inputs = nested(outputs), listed(inputs)
+        outputs = nested(outputs)
+        inputs = listed(inputs)
         work = Work([tensor for each in outputs for tensor in each])
         calls = [
             _call("all_gather", work.flat(x), out=list(map(work.room, room)))
@@ -190,21 +198,26 @@ class Backend:
 
     @overloaded("GatherOptions", 2, "root")
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
-        outputs, inputs = nested(outputs), listed(inputs)
+        outputs = nested(outputs)
+        inputs = listed(inputs)
         work = Work(outputs[0] if outputs else [])
-        x, out = work.flat(_only(inputs)), list(map(work.room, work.outputs)) or None
+        x = work.flat(_only(inputs))
+        out = list(map(work.room, work.outputs)) or None
         return self._run(work, opts, [_call("gather", x, opts.rootRank, out=out)])
 
     @overloaded("ScatterOptions", 2, "root")
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
-        outputs, inputs = listed(outputs), nested(inputs)
+        outputs = listed(outputs)
+        inputs = nested(inputs)
         work = Work(outputs)
-        pieces, out = [work.flat(x) for each in inputs for x in each], work.room(_only(outputs))
+        pieces = [work.flat(x) for each in inputs for x in each]
+        out = work.room(_only(outputs))
         return self._run(work, opts, [_call("scatter", pieces, opts.rootRank, out=out)], True)
 
     @overloaded("ReduceScatterOptions", 2, "op")
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
-        work, inputs = Work(listed(outputs)), nested(inputs)
+        work = Work(listed(outputs))
+        inputs = nested(inputs)
         return self._reduce_scatter(work, [list(map(work.flat, each)) for each in inputs], opts)
 
     @overloaded("ReduceScatterOptions", 2)
@@ -271,7 +284,8 @@ class Backend:
     def _cut_by_rows(
         self, flat: Array, shape: Sequence[int], splits: Sequence[int], what: str
     ) -> list[Array]:
-        n, rows = self.comm.world_size, shape[0] if shape else 1
+        n = self.comm.world_size
+        rows = shape[0] if shape else 1
         if not splits and rows % n:
             raise ShardingError(
                 f"the {what} has {rows:,} rows, which {n:,} ranks cannot share equally: "

@@ -105,7 +105,8 @@ def _align_lightning() -> None:
 @contextlib.contextmanager
 def restored(states: Sequence[ProcessState]) -> Iterator[None]:
     """Put back the caller's own state, whatever the ranks did to theirs."""
-    own, threads = ProcessState(map(replace, states[0].slots)), torch.get_num_threads()
+    own = ProcessState(map(replace, states[0].slots))
+    threads = torch.get_num_threads()
     own.take_out()
     try:
         yield
@@ -120,7 +121,9 @@ def restored(states: Sequence[ProcessState]) -> Iterator[None]:
 def torchrun_variables(mesh: Mesh) -> list[dict[str, str]]:
     """By rank, the environment that torchrun would give it. Nothing listens at the address."""
     nodes = codes_of(network_of(mesh.topology).host[mesh.ranks].tolist())[0].tolist()
-    sizes, seen, variables = Counter(nodes), Counter[int](), []
+    sizes = Counter(nodes)
+    seen = Counter[int]()
+    variables = []
     for rank, node in enumerate(nodes):
         given = {
             "RANK": rank,

@@ -47,8 +47,11 @@ class Process:
         steps: Steps,
         has_gpu: bool,
     ) -> None:
-        self.comm, self.modules, self.steps = comm, modules, steps
-        self.has_gpu, self.identity = has_gpu, internals.new_identity()
+        self.comm = comm
+        self.modules = modules
+        self.steps = steps
+        self.has_gpu = has_gpu
+        self.identity = internals.new_identity()
         self.unclaimed: dict[Work, None] = {}
         self.initialised_for_it = False
         self.backend: str | None = None  # what it asked for, if anything
@@ -144,7 +147,8 @@ def init_process_group(*args: Any, **kwargs: Any) -> None:
 
 def get_backend(group: Any = None) -> str:
     """torch would make a plain string of the name."""
-    name, group = _get_backend(group), group or dist.group.WORLD
+    name = _get_backend(group)
+    group = group or dist.group.WORLD
     return group.backend if isinstance(group, ProcessGroup) else name
 
 

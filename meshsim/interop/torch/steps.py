@@ -16,7 +16,9 @@ class Steps:
     """One step lasts until an optimizer that has stepped in it steps again."""
 
     def __init__(self, limit: int | None) -> None:
-        self.count, self._limit, self._depth = 0, limit, 0
+        self.count = 0
+        self._limit = limit
+        self._depth = 0
         self._stepped: set[int] = set()
         self._in_a_step = 1  # how many optimizers the step before had
         self._mark: int | None = None

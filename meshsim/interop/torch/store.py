@@ -39,7 +39,8 @@ class Client(_TORCH.PrefixStore):  # type: ignore[misc]
 
     def __init__(self, table: Any, host: str, port: int) -> None:
         super().__init__("", table)
-        self.host, self.port = host, port
+        self.host = host
+        self.port = port
 
     def clone(self) -> "Client":
         return self

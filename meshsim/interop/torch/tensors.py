@@ -69,7 +69,8 @@ def array_of(tensor: torch.Tensor) -> Array:
 
 def add_entries(target: torch.Tensor, indices: list[Array], values: list[Array]) -> None:
     """Make a sparse tensor the sum of the entries of several."""
-    places, joined = torch.from_numpy(np.concatenate(indices, axis=1)), np.concatenate(values)
+    places = torch.from_numpy(np.concatenate(indices, axis=1))
+    joined = np.concatenate(values)
     entries = torch.empty(joined.shape, dtype=target.dtype)
     array_of(entries)[...] = joined
     total = torch.sparse_coo_tensor(places, entries, target.shape, check_invariants=False)

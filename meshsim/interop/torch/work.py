@@ -38,7 +38,8 @@ class Work(dist.Work):
         self.has_tensors = self.has_host_tensors = False
 
     def array(self, tensor: torch.Tensor) -> Array:
-        array, storage = array_of(tensor := internals.settled(tensor)), tensor.untyped_storage()
+        array = array_of(tensor := internals.settled(tensor))
+        storage = tensor.untyped_storage()
         self._storages.append((storage, storage.data_ptr()))
         if block := tag_of(storage):
             count_write(block)
@@ -121,7 +122,9 @@ class Work(dist.Work):
         for array, flat in self._staged:
             array[...] = flat.reshape(array.shape)
         self._sender = call_of(self.requests[0]).peer if self.requests else self._sender
-        self.requests, self._staged, self._storages = [], [], []
+        self.requests = []
+        self._staged = []
+        self._storages = []
         self.on_finish()
         self.on_finish = lambda: None  # it refers to this work, and would keep the tensors alive
         return results

@@ -15,7 +15,8 @@ from meshsim.schedules.schedule import Schedule
 
 
 def bruck(request: ScheduleRequest) -> Schedule:
-    n, ranks = request.ranks, np.arange(request.ranks)
+    n = request.ranks
+    ranks = np.arange(request.ranks)
     distances = [1 << level for level in range((n - 1).bit_length())]
 
     def all_gather(d: int) -> Step:

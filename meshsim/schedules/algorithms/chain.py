@@ -16,7 +16,8 @@ from meshsim.schedules.schedule import Schedule
 
 
 def chain(request: ScheduleRequest) -> Schedule:
-    n, k = request.ranks, request.chunks or 1
+    n = request.ranks
+    k = request.chunks or 1
     chains = np.array([np.roll(o, -np.argmax(o == request.root)) for o in ring_orders(request)])
     links = Pairs(chains[:, :-1], chains[:, 1:], delay=np.arange(n - 1))
     stream = Step(Send(links, lambda t: t.pair // (n - 1) * k + t.turn), repeat=k)

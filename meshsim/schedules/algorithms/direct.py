@@ -13,7 +13,8 @@ from meshsim.schedules.schedule import Schedule
 
 
 def direct(request: ScheduleRequest) -> Schedule:
-    collective, ranks = request.collective, np.arange(request.ranks)
+    collective = request.collective
+    ranks = np.arange(request.ranks)
     from_root = Pairs(request.root, np.delete(ranks, request.root))
     match collective:
         case "all_gather" | "reduce_scatter" | "all_reduce":

@@ -25,7 +25,9 @@ def two_trees(n: int) -> tuple[Ints, Ints]:
     # Number a tree 1..n from left to right. Then a node's height is its count of trailing zeros.
     node = np.arange(1, n + 1)
     root = 1 << (n.bit_length() - 1)
-    parent, depth, ancestor = np.zeros_like(node), np.zeros_like(node), node
+    parent = np.zeros_like(node)
+    depth = np.zeros_like(node)
+    ancestor = node
     while (climbing := ancestor != root).any():
         lowest_bit = ancestor & -ancestor
         ancestor = np.where(climbing, (ancestor - lowest_bit) | (2 * lowest_bit), root)
@@ -69,7 +71,9 @@ def _over_hosts(request: ScheduleRequest, k: int) -> list[list[Send]]:
     for rail in range(sizes.min()):
         chains = ranks[starts[host] + zigzag(np.array(rail), position, sizes[host])]
         for parent, depth in zip(*two_trees(len(sizes)), strict=True):
-            heads, below, first = chains[starts], parent >= 0, len(trees) * k
+            heads = chains[starts]
+            below = parent >= 0
+            first = len(trees) * k
             across = Pairs(heads[parent[below]], heads[below], depth[below] - 1)
             inside = Pairs(chains[onward], chains[onward + 1], (depth[host] + position)[onward])
             trees.append([_stream(across, first), _stream(inside, first)])

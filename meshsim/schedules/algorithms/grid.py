@@ -28,7 +28,8 @@ def by_dimension(
     if request.collective == "all_to_all":
         exchanges = [_exchange(grid, dimension) for dimension in reversed(range(grid.ndim))]
         return request._schedule(exchanges, chunks=grid.size)
-    channels, spread = len(directions), []
+    channels = len(directions)
+    spread = []
     for dimension, extent in enumerate(grid.shape):
         if dimension in meshes:
             spread.append(Step(_at_once(_lines(grid, dimension), channels)))
@@ -57,7 +58,8 @@ def _at_once(lines: Ints, channels: int) -> Send:
 
 
 def _ring(lines: Ints, directions: tuple[int, ...], channel: int) -> Send:
-    extent, direction = lines.shape[2], directions[channel]
+    extent = lines.shape[2]
+    direction = directions[channel]
 
     def chunk(t: Transfers) -> Ints:
         _, to_come, position = np.unravel_index(t.pair, lines.shape)

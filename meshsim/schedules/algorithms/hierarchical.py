@@ -36,7 +36,8 @@ def _nested(request: ScheduleRequest) -> Ints:
             "it needs as many ranks on each host, "
             f"but one has {counts.min()} and another {counts.max()}"
         )
-    keys, sizes = [request.members], [1]
+    keys = [request.members]
+    sizes = [1]
     for level in hierarchy_of(topology)[1:]:  # from NVLink domains up
         counts = np.unique(part := level[request.members], return_counts=True)[1]
         if sizes[-1] < counts.min() == counts.max() < request.ranks:

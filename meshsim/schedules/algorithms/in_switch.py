@@ -17,7 +17,9 @@ from meshsim.schedules.switches import nearest_reducer
 def in_switch(request: ScheduleRequest) -> Schedule:
     if request.topology is not None:
         nearest_reducer(request.topology, request.members[None])
-    n, k, ranks = request.ranks, request.chunks or 1, np.arange(request.ranks)
+    n = request.ranks
+    k = request.chunks or 1
+    ranks = np.arange(request.ranks)
     switch = n
     if n == 1:
         return request._schedule([], chunks=k)

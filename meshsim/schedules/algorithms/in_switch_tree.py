@@ -23,7 +23,9 @@ def in_switch_tree(request: ScheduleRequest) -> Schedule:
     if reducers.min() < 0:
         raise ScheduleError("not every rank is linked to a switch that can reduce")
     ranks, host, position, starts, sizes = request._grouped_by(reducers)
-    count, m, k = len(sizes), int(sizes.min()), request.chunks or 1
+    count = len(sizes)
+    m = int(sizes.min())
+    k = request.chunks or 1
     if count == 1 or m == 1:
         raise ScheduleError("it needs several reducing switches, with several ranks on each")
     heads = ranks[starts[:, None] + np.arange(m)]  # by host and lane
@@ -38,8 +40,11 @@ def in_switch_tree(request: ScheduleRequest) -> Schedule:
 
     def on_tree(tree: int) -> list[Send]:
         below = parents[tree] >= 0
-        child, parent, depth = heads[below], heads[parents[tree, below]], depths[tree, below, None]
-        up, down = Pairs(child, parent, top - depth), Pairs(parent, child, top + depth - 1)
+        child = heads[below]
+        parent = heads[parents[tree, below]]
+        depth = depths[tree, below, None]
+        up = Pairs(child, parent, top - depth)
+        down = Pairs(parent, child, top + depth - 1)
         return [
             Send(pairs, lambda t: chunk(lane[t.src], tree, t.turn), reduce=pairs is up)
             for pairs in (up, down)

@@ -14,7 +14,8 @@ from meshsim.schedules.schedule import Schedule
 
 
 def pairwise(request: ScheduleRequest) -> Schedule:
-    n, ranks = request.ranks, np.arange(request.ranks)
+    n = request.ranks
+    ranks = np.arange(request.ranks)
     in_turn = AllPairs(ranks, shift_by_shift=True)
     if request.collective != "all_to_all":
         all_gather = Step(Send(in_turn, lambda t: t.src))

@@ -26,7 +26,8 @@ def doubling_swaps(active: Ints, bounds: Ints) -> list[Step]:
 
     def swap(distance: int) -> Step:
         block = np.arange(len(active)) // distance * distance
-        first, count = bounds[block], bounds[block + distance] - bounds[block]
+        first = bounds[block]
+        count = bounds[block + distance] - bounds[block]
         return Step(Send(xor(active, distance), lambda t: first[t.pair] + t.item, count))
 
     return [swap(1 << level) for level in range(len(active).bit_length() - 1)]

@@ -24,7 +24,8 @@ class TorusDesign:
     def build(self, name: str, shape: Sequence[int] | None, device_type: DeviceType) -> Topology:
         shape = self.smallest if shape is None else shape
         shape = shapes.checked_extents(shape)
-        cube, axes = self.cube, len(self.largest)
+        cube = self.cube
+        axes = len(self.largest)
         whole_cubes = cube and len(shape) == axes and all(n % cube == 0 for n in shape)
         if why := self._objection(shape, bool(whole_cubes)):
             raise TopologyError(f"{_written(shape)} does not fit in {name}'s pod: {why}.")
@@ -33,7 +34,8 @@ class TorusDesign:
         return shapes.torus(shape, wrap, bandwidth, latency, kind=kind, device_type=device_type)
 
     def _objection(self, shape: Sequence[int], whole_cubes: bool) -> str | None:
-        limits, largest = sorted(self.largest, reverse=True), _written(self.largest)
+        limits = sorted(self.largest, reverse=True)
+        largest = _written(self.largest)
         if len(shape) > len(limits):
             return f"that has {len(limits)} axes"
         if not (self.cube and self.rewired):

@@ -89,7 +89,8 @@ def traffic(op: Operator, named: Named, result: Any) -> tuple[list[int], int]:
     # A fused optimizer declares that it writes the gradients, but does so only to unscale them.
     changed = [name for name in schema.written if not (changed and name == "grads")]
     outputs = tensors_in([named.get(name) for name in changed] or result)
-    written, reads = sum(map(nbytes, outputs)), []
+    written = sum(map(nbytes, outputs))
+    reads = []
     for name, value in named.items():
         is_first = name == schema.arguments[0]
         is_target = name in changed and (not is_first or stem in (*_FILLS, "copy"))
@@ -125,9 +126,13 @@ def _product(left: str, right: str) -> Callable[[Named, Any], list[Kernel]]:
 
 def _grouped_product(named: Named, result: Tensor) -> list[Kernel]:
     """The groups are taken to be of one size, so that the price needs no values."""
-    a, b, offsets = named["self"], named["mat2"], named.get("offs")
+    a = named["self"]
+    b = named["mat2"]
+    offsets = named.get("offs")
     groups = len(a if offsets is None else offsets)
-    m, k, n = a.shape[-2], a.shape[-1], b.shape[-1]
+    m = a.shape[-2]
+    k = a.shape[-1]
+    n = b.shape[-1]
     if a.ndim == b.ndim == 2:
         k = -(-k // groups)
     elif a.ndim != b.ndim:
@@ -139,7 +144,9 @@ def _convolution(named: Named, result: Any) -> list[Kernel]:
     """As the product that it is equivalent to: a row for each position, and a column a filter."""
     weight, groups = named["weight"], named["groups"]
     image = named["input"] if named["transposed"] else named.get("grad_output", result)
-    m, n, k = image.numel() // image.shape[1], len(weight) // groups, math.prod(weight.shape[1:])
+    m = image.numel() // image.shape[1]
+    n = len(weight) // groups
+    k = math.prod(weight.shape[1:])
     dtype = _dtype(weight, torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
     if "output_mask" not in named:
         return [Matmul(m, n, k, dtype, groups)]
@@ -149,7 +156,8 @@ def _convolution(named: Named, result: Any) -> list[Kernel]:
 
 def _attention(portable: bool, named: Named, result: Any) -> list[Kernel]:
     (batch, heads, seq, width), (_, kv_heads, kv_seq, _) = named["query"].shape, named["key"].shape
-    causal, dtype = bool(named.get("is_causal")), _dtype(named["query"], False)
+    causal = bool(named.get("is_causal"))
+    dtype = _dtype(named["query"], False)
     shape = batch, heads, seq, width, kv_heads, kv_seq
     return [Attention(*shape, causal, None, dtype, "out" in named, portable)]
 

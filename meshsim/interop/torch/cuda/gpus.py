@@ -46,9 +46,13 @@ class Gpu:
         libraries: tuple[str, ...],
         guesses: Counter[CallSite] | None,
     ) -> None:
-        self.kind, self.count, self.libraries, self.guesses = kind, count, libraries, guesses
+        self.kind = kind
+        self.count = count
+        self.libraries = libraries
+        self.guesses = guesses
         self.shapes_only = guesses is not None
-        self.accelerator, self.is_recording = Accelerator(HOST_TIME), True
+        self.accelerator = Accelerator(HOST_TIME)
+        self.is_recording = True
         self.memory = kind.memory or _UNLISTED_MEMORY
         self.allocator = CachingAllocator(self.memory)
         self.generator = dispatch.Generator().manual_seed(seed)
@@ -61,7 +65,8 @@ class Gpu:
 
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:
-        before, self.is_recording = self.is_recording, False
+        before = self.is_recording
+        self.is_recording = False
         try:
             yield
         finally:
@@ -70,7 +75,8 @@ class Gpu:
     def towards(
         self, place: int | None, call: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        before, self.destination = self.destination, place
+        before = self.destination
+        self.destination = place
         try:
             return call(*args, **kwargs)
         finally:
@@ -108,7 +114,8 @@ class Gpu:
         self.allocator.give_back(holding.piece)
 
     def release_garbage(self) -> None:
-        garbage, self.garbage = self.garbage, []
+        garbage = self.garbage
+        self.garbage = []
         for holding in sorted(garbage, key=lambda each: each[:2]):
             self.release(holding)
 
@@ -134,7 +141,8 @@ class Block:
     is_collecting = False
 
     def __init__(self) -> None:
-        self.place, self.name = HOST, ""
+        self.place = HOST
+        self.name = ""
         self.held: Holding | None = None
         self.is_loose = self.is_blank = self.is_guessed = self.is_pinned = False
         self.owner: Gpu | None = None
@@ -142,12 +150,14 @@ class Block:
 
     def move(self, gpu: Gpu, place: int, nbytes: int, name: str) -> None:
         self.resize(0)
-        self.place, self.name = place, name
+        self.place = place
+        self.name = name
         self.owner = gpu if place != HOST and gpu.is_recording else None
         self.resize(nbytes)
 
     def resize(self, nbytes: int) -> None:
-        before, size = self.held, rounded(nbytes)
+        before = self.held
+        size = rounded(nbytes)
         if self.owner and size != (before.nbytes if before else 0):
             self.held = self.owner.hold(size, self.name) if size else None
             if before:
@@ -195,7 +205,8 @@ def blank_address(nbytes: int) -> int:
 
 def resize(storage: Any, nbytes: int) -> Any:
     """`UntypedStorage.resize_`, by which FSDP takes memory and gives it back."""
-    block, gpu = tag_of(storage), GPU.get(None)
+    block = tag_of(storage)
+    gpu = GPU.get(None)
     if block and block.place != HOST and gpu and gpu.shapes_only and not storage.nbytes():
         block.is_blank = block.is_guessed = True
     if block and block.is_blank:

@@ -78,7 +78,8 @@ def _set_device(device: Any) -> None:
 
 
 def _memory_stats(device: Any = None) -> dict[str, int]:
-    gpu, stats = current_gpu(), defaultdict[str, int](int, num_alloc_retries=0, num_ooms=0)
+    gpu = current_gpu()
+    stats = defaultdict[str, int](int, num_alloc_retries=0, num_ooms=0)
     figures = dict.fromkeys(
         ("allocated", "active", "requested"), (gpu.accelerator.allocated, gpu.peak)
     )

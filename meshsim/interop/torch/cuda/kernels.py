@@ -35,7 +35,8 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     backends: Any = torch.backends.cuda
-    inputs, is_narrow = (query, key, value), query.itemsize == 2
+    inputs = (query, key, value)
+    is_narrow = query.itemsize == 2
     if any(x.ndim != 4 or x.dtype != query.dtype or not x.numel() for x in inputs):
         return NotImplemented
     sharing = query.shape[1] // key.shape[1]
@@ -96,7 +97,8 @@ def _widened_product(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
 
 def _weights(given: dict[str, Any], seed: Tensor) -> tuple[Tensor, Tensor, float]:
     """Attention's probabilities, the factor by which dropout multiplies each, and the scale."""
-    query, p = given["query"].float(), given.get("dropout_p", 0.0)
+    query = given["query"].float()
+    p = given.get("dropout_p", 0.0)
     scale = given.get("scale") or query.shape[-1] ** -0.5
     scores = query @ _for_each_head(given["key"], query).mT * scale
     if given.get("attn_bias") is not None:
@@ -145,7 +147,8 @@ def _backward(given: dict[str, Any], results: list[Any]) -> None:
         weights, kept, scale = _weights(given, given["philox_seed"].view(torch.int64))
         of_weights = grad.float() @ _for_each_head(value, query).mT * kept
         of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
-        of_key, of_value = of_scores.mT @ query.float() * scale, (weights * kept).mT @ grad.float()
+        of_key = of_scores.mT @ query.float() * scale
+        of_value = (weights * kept).mT @ grad.float()
         shared = (each.unflatten(1, (key.shape[1], -1)).sum(2) for each in (of_key, of_value))
         found = of_scores @ _for_each_head(key, query) * scale, *shared, of_scores
     for result, gradient in zip(results, found, strict=False):
@@ -155,7 +158,8 @@ def _backward(given: dict[str, Any], results: list[Any]) -> None:
 
 def _rms_norm_backward(given: dict[str, Any], results: list[Any]) -> None:
     grad, x, shape, rstd, weight, _ = given.values()
-    dims, normed = list(range(-len(shape), 0)), x * rstd
+    dims = list(range(-len(shape), 0))
+    normed = x * rstd
     scaled = grad.to(normed.dtype) * (1 if weight is None else weight)
     of_x = rstd * (scaled - normed * (scaled * normed).mean(dims, keepdim=True))
     for result, gradient in zip(results, (of_x, (grad * normed).sum_to_size(shape)), strict=True):

@@ -83,12 +83,15 @@ def _operands(named: dict[str, Any]) -> list[Operand]:
 class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
     def __init__(self, gpu: Gpu, plans: dict[Hashable, Plan]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.gpu, self.plans, self.fusion = gpu, plans, Fusion(gpu.accelerator)
+        self.gpu = gpu
+        self.plans = plans
+        self.fusion = Fusion(gpu.accelerator)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(op, dispatch.HigherOrderOperator):
             raise needs_gpu(str(op), "is compiled for one, from the functions that it is given")
-        kwargs, treatment = kwargs or {}, _treatment(op)
+        kwargs = kwargs or {}
+        treatment = _treatment(op)
         if treatment is Treatment.BY_PARTS:  # it gets here only in inference mode
             with self:
                 return kernels.composed(op, args, kwargs)
@@ -100,14 +103,16 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
         with dispatch.plain_calls():
             place = self.gpu.destination
             if (device := kwargs.get("device")) and device.type == "cuda":
-                place, kwargs = self.gpu.place_of(device), kwargs | {"device": _CPU}
+                place = self.gpu.place_of(device)
+                kwargs = kwargs | {"device": _CPU}
             is_meta = device is not None and device.type == "meta"
             if treatment is Treatment.AS_IT_IS or is_meta or dispatch.is_faking():
                 return op(*args, **kwargs)
             return self._run(op, treatment, args, kwargs, place)
 
     def _run(self, op: Any, treatment: Treatment, args: Any, kwargs: Any, place: int | None) -> Any:
-        gpu, schema = self.gpu, schema_of(op)
+        gpu = self.gpu
+        schema = schema_of(op)
         named = dict(zip(schema.arguments, args, strict=False)) | kwargs
         operands = _operands(named)
         if any(each.tensor.is_meta for each in operands):
@@ -146,7 +151,8 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
     def _with_data(self, op: Operator, args: Any, kwargs: Any, place: int) -> Any:
         if place == HOST or torch.Tag.nondeterministic_seeded not in op.tags:
             return _on_the_cpu(op, args, kwargs, place)
-        host, own = torch.default_generator, self.gpu.generator
+        host = torch.default_generator
+        own = self.gpu.generator
         state = host.get_state()
         host.set_state(own.get_state())
         try:
@@ -165,7 +171,8 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
         named: dict[str, Any],
         operands: Sequence[Operand],
     ) -> Any:
-        gpu, schema = self.gpu, schema_of(op)
+        gpu = self.gpu
+        schema = schema_of(op)
         has_data = not any(each.block and each.block.is_blank for each in operands)
         if torch.Tag.data_dependent_output in op.tags:
             if any(each.block and each.block.is_guessed for each in operands):
@@ -197,7 +204,8 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
     def _in_place(
         self, op: Any, args: Any, named: dict[str, Any], outlined: Any, place: int
     ) -> Any:
-        schema, results = schema_of(op), []
+        schema = schema_of(op)
+        results = []
         outlines = outlined if len(schema.returned) > 1 else [outlined]
         for name, outline in zip(schema.returned, outlines, strict=False):
             if name is None:
@@ -244,7 +252,8 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
         place: int,
         work: LocalAction | None,
     ) -> None:
-        accelerator, schema = self.gpu.accelerator, schema_of(op)
+        accelerator = self.gpu.accelerator
+        schema = schema_of(op)
         crosses = schema.name in COPIES and any(
             (o.place == HOST) != (place == HOST) for o in operands
         )

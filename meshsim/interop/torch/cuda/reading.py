@@ -19,7 +19,9 @@ from meshsim.runtime.blanks import PLACEHOLDER
 
 __tracebackhide__ = True
 
-_numpy, _tolist, _save = Tensor.numpy, Tensor.tolist, torch.save
+_numpy = Tensor.numpy
+_tolist = Tensor.tolist
+_save = torch.save
 _repr: Callable[..., str] = Tensor.__repr__
 
 

@@ -84,8 +84,10 @@ class Session:
 def _unrecorded(gpu: Gpu) -> Gpu:
     """A rank's own threads, such as prefetchers, can use its GPU, but are not recorded."""
     same = copy.copy(gpu)
-    same.accelerator, same.is_recording = Accelerator(HOST_TIME), False
-    same.destination, same.casts = None, {}
+    same.accelerator = Accelerator(HOST_TIME)
+    same.is_recording = False
+    same.destination = None
+    same.casts = {}
     return same
 
 

@@ -101,7 +101,8 @@ def made_up(op: Operator, args: Any, result: Any, place: int) -> Any:
         if isinstance(result, list | tuple):
             return type(result)(made_up(op, args, each, place) for each in result)
         return result
-    name, count = schema_of(op).name, math.prod(result.shape)
+    name = schema_of(op).name
+    count = math.prod(result.shape)
     is_choice = name in _CHOICES and not result.is_float and result.may_have_values(place)
     if count > _FEW and not is_choice:
         return blank_tensor(result)

@@ -19,9 +19,11 @@ class Stream:
     def __init__(self, device: Any = None, priority: int = 0, *, name: str = "", **_: Any) -> None:
         gpu = current_gpu()
         gpu.streams_made += not name
-        self.name, self.priority = name or f"stream {gpu.streams_made}", priority
+        self.name = name or f"stream {gpu.streams_made}"
+        self.priority = priority
         self.device = torch.device("cuda", self._index(device))
-        self.device_index, self._before = self.device.index, list[str]()
+        self.device_index = self.device.index
+        self._before = list[str]()
         self.stream_id = self.cuda_stream = int(self.name.partition(" ")[2] or 0)
 
     @staticmethod

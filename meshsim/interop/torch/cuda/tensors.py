@@ -58,7 +58,8 @@ def _target(device: Any) -> int | None:
 def _made(make: Callable[..., Any], is_like: bool, *args: Any, **kwargs: Any) -> Any:
     """A new tensor, on the device that is named, or else on the default or that of its model."""
     is_like = is_like or (make.__name__ == "normal" and bool(tensors_in([args, kwargs])))
-    is_pinned, device = kwargs.pop("pin_memory", False), kwargs.get("device")
+    is_pinned = kwargs.pop("pin_memory", False)
+    device = kwargs.get("device")
     if device is None and kwargs.get("out") is None and not is_like:
         device = dispatch.default_device() or "cpu"
     if _is_ours(device):
@@ -99,7 +100,8 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, place: int, options: dict[str, Any]) -> Tensor:
-        context.origin, context.dtype = place_of(tensor), tensor.dtype
+        context.origin = place_of(tensor)
+        context.dtype = tensor.dtype
         return _moved(tensor, place, **options)
 
     @staticmethod
@@ -116,9 +118,11 @@ def _moved(tensor: Tensor, place: int | None, **options: Any) -> Tensor:
 
 
 def _to_anywhere(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    device, rest = args[0] if args else kwargs.get("other", kwargs.get("device")), args[1:]
+    device = args[0] if args else kwargs.get("other", kwargs.get("device"))
+    rest = args[1:]
     if isinstance(device, Tensor):
-        rest, device = (device.dtype, *rest), device_of(device)
+        rest = (device.dtype, *rest)
+        device = device_of(device)
     if isinstance(device, torch.dtype | type) or not _is_ours(device):
         return _to(self, *args, **kwargs)
     options = dict(zip(("dtype", "non_blocking", "copy"), rest, strict=False))

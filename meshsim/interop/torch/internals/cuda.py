@@ -32,9 +32,12 @@ def told_of_a_gpu(
     named_device: Callable[[Any], Any],
 ) -> Iterator[None]:
     """`named_device` turns a number into a GPU, and leaves all else as it is."""
-    gpu, core, random = torch.device("cuda"), private._C, private.distributed.tensor._random
+    gpu = torch.device("cuda")
+    core = private._C
+    random = private.distributed.tensor._random
     cpu = torch.device("cpu")
-    group, wrap = core._group_tensors_by_device_and_dtype, private.Tensor._make_wrapper_subclass
+    group = core._group_tensors_by_device_and_dtype
+    wrap = private.Tensor._make_wrapper_subclass
     parse_to = core._nn._parse_to
 
     def grouped(lists: Any, with_indices: bool = False) -> Any:
@@ -99,7 +102,8 @@ def told_of_compiled_calls(notice: Callable[[FrameType, bool | None], None]) -> 
     """
 
     def stance(callback: object) -> None:
-        frame, is_compiled = sys._getframe(2), callback not in (None, False)
+        frame = sys._getframe(2)
+        is_compiled = callback not in (None, False)
         module = "" if is_compiled else getattr(frame.f_locals.get("fn"), "__module__", "") or ""
         notice(
             frame, None if module.startswith("torch.") and ".fsdp." not in module else is_compiled

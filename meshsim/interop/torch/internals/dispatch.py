@@ -141,7 +141,8 @@ def without_cuda_autocast() -> Any:
 
 def prefers_cudnn_attention() -> bool:
     """Whether `sdpa_kernel` has put cuDNN before FlashAttention, or has turned that off."""
-    backends, order = _C._SDPBackend, list(_C._get_sdp_priority_order())
+    backends = _C._SDPBackend
+    order = list(_C._get_sdp_priority_order())
     is_first = order.index(int(backends.CUDNN_ATTENTION)) < order.index(
         int(backends.FLASH_ATTENTION)
     )

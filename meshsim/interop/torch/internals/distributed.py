@@ -115,7 +115,8 @@ def redirected(
     refuse_cuda: Callable[..., Any],
 ) -> Iterator[None]:
     """Make every process group by `new_group(name, ranks, description, backend, timeout)`."""
-    make_group, make_mesh = c10d._new_process_group_helper, DeviceMesh.__init__
+    make_group = c10d._new_process_group_helper
+    make_mesh = DeviceMesh.__init__
 
     def rendezvous(url: str, rank: int, world_size: int, **options: Any) -> Iterator[Any]:
         yield connect(), rank, world_size
@@ -138,7 +139,8 @@ def redirected(
     def new_mesh(mesh: Any, *args: Any, **kwargs: Any) -> None:
         # DTensor caches plans by mesh. Were ranks' meshes equal, they would use each other's.
         make_mesh(mesh, *args, **kwargs)
-        mesh._thread_id, mesh._hash = identity(), None
+        mesh._thread_id = identity()
+        mesh._hash = None
 
     # It registers the backend "fake", which would be lost if that happened during the run.
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
@@ -164,7 +166,8 @@ def redirected(
 
 def report_backend(group: Any) -> None:
     """Make `get_backend` give the name that the group itself gives."""
-    world, name = c10d._world, group.backend
+    world = c10d._world
+    name = group.backend
     world.pg_map[group] = name, world.pg_map[group][1]
     world.pg_backend_config[group] = str(c10d.BackendConfig(str(name)))
 
