@@ -75,7 +75,22 @@ def _parse(value: Quantity, what: str, units: Mapping[str, int | Fraction]) -> F
 
 
 def parse_size(value: Quantity) -> int:
-    """Bytes. A bare "K", "M" or "G" is a power of 1024, as in nccl-tests."""
+    """Read a number of bytes.
+
+    Args:
+        value: Bytes, or text such as "1.5GB" or "64MiB". A bare "K", "M" or "G" is a power of
+            1024, as in nccl-tests.
+
+    Returns:
+        Bytes, rounded to a whole number.
+
+    Raises:
+        FormatError: If it is negative, past `2**63 - 1`, no number, or in an unknown unit.
+
+    Example:
+        >>> parse_size("1.5kB"), parse_size("4K")
+        (1500, 4096)
+    """
     if type(value) is int and 0 <= value <= MAX_SIZE:
         return value
     size = round(_parse(value, "size", _SIZES))
@@ -85,7 +100,21 @@ def parse_size(value: Quantity) -> int:
 
 
 def parse_bandwidth(value: Quantity) -> float:
-    """Bytes a second. "B" is a byte and "b" a bit."""
+    """Read a bandwidth.
+
+    Args:
+        value: Bytes a second, or text such as "50GB/s" or "400Gbps". "B" is a byte and "b" a bit.
+
+    Returns:
+        Bytes a second.
+
+    Raises:
+        FormatError: If it is not a finite number above zero, or its unit is unknown.
+
+    Example:
+        >>> parse_bandwidth("400Gb/s") == parse_bandwidth("50GB/s")
+        True
+    """
     bandwidth = float(_parse(value, "bandwidth", _BANDWIDTHS))
     if bandwidth == 0:
         raise FormatError(f"a bandwidth must be above zero, such as '50GB/s', not {value!r}.")
@@ -93,7 +122,21 @@ def parse_bandwidth(value: Quantity) -> float:
 
 
 def parse_time(value: Quantity) -> float:
-    """Seconds."""
+    """Read a length of time.
+
+    Args:
+        value: Seconds, or text with the unit "s", "ms", "us" or "ns".
+
+    Returns:
+        Seconds.
+
+    Raises:
+        FormatError: If it is negative or not a finite number, or its unit is unknown.
+
+    Example:
+        >>> parse_time("250ms")
+        0.25
+    """
     return float(_parse(value, "time", _TIMES))
 
 
@@ -106,24 +149,48 @@ def _format(amount: float, base: int, units: Sequence[str]) -> str:
 
 
 def format_size(nbytes: float) -> str:
-    """
-    >>> format_size(3 << 19)
-    '1.5 MiB'
+    """Write a size with four significant digits, in powers of 1024.
+
+    Args:
+        nbytes: The size, in bytes.
+
+    Returns:
+        Text with a unit from B to EiB.
+
+    Example:
+        >>> format_size(3 << 19)
+        '1.5 MiB'
     """
     return _format(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"))
 
 
 def format_bandwidth(bytes_per_second: float) -> str:
-    """
-    >>> format_bandwidth(4.5e11)
-    '450 GB/s'
+    """Write a bandwidth with four significant digits, in powers of 1000.
+
+    Args:
+        bytes_per_second: The rate. Divide one in bits by 8 first.
+
+    Returns:
+        Text with a unit from B/s to TB/s.
+
+    Example:
+        >>> format_bandwidth(4.5e11)
+        '450 GB/s'
     """
     return _format(bytes_per_second, 1000, ("B/s", "kB/s", "MB/s", "GB/s", "TB/s"))
 
 
 def format_time(seconds: float) -> str:
-    """
-    >>> format_time(0.00056)
-    '560 us'
+    """Write a length of time with four significant digits.
+
+    Args:
+        seconds: The time.
+
+    Returns:
+        Text with a unit from ns to s.
+
+    Example:
+        >>> format_time(0.00056)
+        '560 us'
     """
     return _format(seconds * 1e9, 1000, ("ns", "us", "ms", "s")) if seconds else "0 s"

@@ -21,9 +21,12 @@ from meshsim.units import format_time
 class KernelEstimate:
     """The predicted time of one kernel.
 
-    time: seconds on the device, without the host's time to issue the kernel.
-    bound: the largest term of the time: "arithmetic", "memory" or "launch".
-    basis: where the figure comes from.
+    Attributes:
+        op: The kernel.
+        device_type: The chip that the time is for. Of several, it is the slowest.
+        time: Seconds on the device, without the host's time to issue the kernel.
+        bound: The largest term of the time: "arithmetic", "memory" or "launch".
+        basis: Where the figure comes from, and whether it is validated.
     """
 
     op: Kernel
@@ -44,14 +47,25 @@ def estimate(
 ) -> KernelEstimate:
     """Predict the time of one kernel.
 
-    on: a device type, or a topology or mesh. Of several device types, the slowest counts.
-    sustained: whether the kernel is part of a long load, under which a chip lowers its clock.
-        The default is a short burst, which is what a benchmark of one kernel measures.
+    Args:
+        op: A `Matmul`, an `Attention` or a `MemoryBound`.
+        on: A device type, or a topology or mesh. Of several device types, the slowest counts.
+        sustained: Whether the kernel is part of a long load, under which a chip lowers its clock.
+            The default is a short burst, which is what a benchmark of one kernel measures.
 
-    >>> from meshsim.compute import Matmul
-    >>> toy = DeviceType("toy", memory_bandwidth="1TB/s", flops={"bfloat16": 1e14})
-    >>> estimate(Matmul(1000, 1000, 1000), toy)
-    <Matmul on toy: predicted 20 us, arithmetic bound; ideal roofline>
+    Returns:
+        The time, what limits it, and what it rests on.
+
+    Raises:
+        WorkloadError: If `op` is no kernel.
+        TopologyError: If `on` is none of those, or its data sheet lacks FLOP/s or a memory
+            bandwidth that the kernel needs.
+
+    Example:
+        >>> from meshsim.compute import Matmul
+        >>> toy = DeviceType("toy", memory_bandwidth="1TB/s", flops={"bfloat16": 1e14})
+        >>> estimate(Matmul(1000, 1000, 1000), toy)
+        <Matmul on toy: predicted 20 us, arithmetic bound; ideal roofline>
     """
     if not isinstance(op, Kernel):
         raise WorkloadError(f"estimate takes a Matmul, an Attention or a MemoryBound, not {op!r}.")

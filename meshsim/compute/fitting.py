@@ -27,17 +27,29 @@ _LEAST_WEIGHT = 30  # of all the measurements together, so that even one outweig
 def calibrate(
     device_type: DeviceType, measurements: Iterable[tuple[Kernel, Quantity]]
 ) -> DeviceType:
-    """The same device type, with its constants fitted to kernels that were timed on it.
+    """Fit a device type's constants to kernels that were timed on it.
 
-    device_type: its constants are where the fit starts, or typical ones if it is ideal. Those
-        that the measurements say nothing about stay there, as do `sustained` and `interference`.
-    measurements: pairs of a kernel and its time in a short burst: seconds, or text like "41us".
+    Args:
+        device_type: Its constants are where the fit starts, or typical ones if it is ideal. Those
+            that the measurements say nothing about stay there, as do `sustained` and
+            `interference`.
+        measurements: Pairs of a kernel and its time in a short burst, in seconds or as text such
+            as "41us".
 
-    >>> from meshsim.compute import estimate
-    >>> toy = DeviceType("toy", memory_bandwidth="1TB/s", flops={"bfloat16": 1e14})
-    >>> op = Matmul(8192, 8192, 8192)
-    >>> estimate(op, calibrate(toy, [(op, "20ms")]))
-    <Matmul on toy: predicted 20 ms, arithmetic bound; fitted to 1 kernel of toy>
+    Returns:
+        A device type with the same data sheet, and the fitted constants.
+
+    Raises:
+        WorkloadError: If there is no measurement, one is malformed, or most are over twice as
+            fast as the data sheet allows or 300 times as slow as expected.
+        TopologyError: If it is no device type, or its data sheet lacks a figure that is needed.
+
+    Example:
+        >>> from meshsim.compute import estimate
+        >>> toy = DeviceType("toy", memory_bandwidth="1TB/s", flops={"bfloat16": 1e14})
+        >>> op = Matmul(8192, 8192, 8192)
+        >>> estimate(op, calibrate(toy, [(op, "20ms")]))
+        <Matmul on toy: predicted 20 ms, arithmetic bound; fitted to 1 kernel of toy>
     """
     if not isinstance(device_type, DeviceType):
         raise TopologyError(

@@ -36,15 +36,24 @@ def _causal_scores(positions: int, reach: int) -> int:
 
 @dataclass(frozen=True, init=False)
 class Matmul:
-    """[m, k] @ [k, n], `batch` times in one call.
+    """The product `[m, k] @ [k, n]`, `batch` times in one call.
 
-    dtype: that of the operands, as a name or a NumPy dtype. Below 16 bits, the [m, k] operand is
-        the activations, which are quantised on the way in.
-    quantised: whether the activations come in `dtype` already, so that none of that is paid here.
+    Args:
+        m: The rows of the result: in a layer, the tokens.
+        n: The columns of the result.
+        k: The length of each sum.
+        dtype: That of the operands, as a name or a NumPy dtype. Below 16 bits, the `[m, k]`
+            operand is the activations, which are quantised on the way in.
+        batch: How many such products there are, each with operands of its own.
+        quantised: Whether the activations come in `dtype` already, so that none of that is paid.
 
-    >>> op = Matmul(4096, 1024, 512)
-    >>> op.flops, op.nbytes
-    (4294967296, 13631488)
+    Raises:
+        WorkloadError: If a size is negative or not whole, or the dtype is not numeric.
+
+    Example:
+        >>> op = Matmul(4096, 1024, 512)
+        >>> op.flops, op.nbytes
+        (4294967296, 13631488)
     """
 
     m: int
@@ -88,18 +97,30 @@ class Matmul:
 
 @dataclass(frozen=True, init=False)
 class Attention:
-    """Fused attention, whose scores never reach memory. Decoding is seq=1 with kv_seq cached.
+    """Fused attention, whose scores never reach memory.
 
-    seq: the queries of each sequence.
-    kv_heads: the heads of keys and values, which groups of query heads share. None is `heads`.
-    kv_seq: the keys of each sequence. None is `seq`. The queries are the last `seq` positions.
-    causal: whether a query sees only the keys up to its own position.
-    window: the most keys that a query sees. None is no limit.
-    backward: the backward pass alone, in place of the forward pass.
-    portable: a kernel that is not tuned to the chip, such as the FlashAttention-2 in PyTorch.
+    Args:
+        batch: The number of sequences.
+        heads: The heads of queries.
+        seq: The queries of each sequence. Decoding has 1.
+        head_dim: The elements of one query, key or value.
+        kv_heads: The heads of keys and values, which groups of query heads share. By default each
+            has its own.
+        kv_seq: The keys of each sequence, with those that are cached. The queries are the last
+            `seq` positions. By default there is no cache, so it is `seq`.
+        causal: Whether a query sees only the keys up to its own position.
+        window: The most keys that a query sees. None is no limit.
+        dtype: That of the queries, keys and values, as a name or a NumPy dtype.
+        backward: Whether it is the backward pass alone, in place of the forward pass.
+        portable: Whether the kernel is not tuned to the chip, as PyTorch's FlashAttention-2 is not.
 
-    >>> Attention(1, 1, 4, 64, causal=True).flops == (1 + 2 + 3 + 4) * 4 * 64
-    True
+    Raises:
+        WorkloadError: If a size is negative or not whole, `kv_heads` does not divide `heads`, or
+            the dtype is not numeric.
+
+    Example:
+        >>> Attention(1, 1, 4, 64, causal=True).flops == (1 + 2 + 3 + 4) * 4 * 64
+        True
     """
 
     batch: int
@@ -182,10 +203,17 @@ class Attention:
 
 @dataclass(frozen=True, init=False)
 class MemoryBound:
-    """A well-written kernel that reads and writes `nbytes` in all: a norm, a copy, an optimizer.
+    """A well-written kernel that only streams through memory: a norm, a copy, an optimizer.
 
-    >>> MemoryBound("1KiB")
-    MemoryBound(nbytes=1024)
+    Args:
+        nbytes: All that it reads plus all that it writes, in bytes or as text such as "1GiB".
+
+    Raises:
+        FormatError: If the size cannot be read.
+
+    Example:
+        >>> MemoryBound("1KiB")
+        MemoryBound(nbytes=1024)
     """
 
     nbytes: int

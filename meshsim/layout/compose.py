@@ -24,12 +24,23 @@ MAX_ENUMERATED = 2**22
 
 
 def composition(outer: Layout, inner: Profile) -> Layout:
-    """Law: `result(i) == outer(inner(i))`, with a mode of the result for each mode of `inner`.
+    """Apply one layout to the indices of another. Law: `result(i) == outer(inner(i))`.
 
-    >>> print(composition(Layout((2, 10), (4, 16)), Layout((4, 3), (5, 1))))
-    ((2, 2), 3):((4, 80), 16)
+    Args:
+        outer: The one applied last. Past its size, its first mode goes on.
+        inner: The one applied first. An integer n means `n:1`, a tuple composes mode by mode,
+            and None leaves its mode alone.
 
-    A tuple composes mode by mode, and None leaves its mode alone.
+    Returns:
+        A layout with a mode for each mode of `inner`.
+
+    Raises:
+        LayoutError: If no layout of that shape obeys the law, or telling would take a list of
+            over 4,194,304 values.
+
+    Example:
+        >>> print(composition(Layout((2, 10), (4, 16)), Layout((4, 3), (5, 1))))
+        ((2, 2), 3):((4, 80), 16)
     """
     outer = as_layout(outer)
     if inner is None:

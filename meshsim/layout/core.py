@@ -35,11 +35,24 @@ class LayoutBase:
 class Layout(LayoutBase):
     """A function from the coordinates of `shape` to indices: their inner product with `stride`.
 
-    >>> layout = Layout((2, 3), (1, 2))
-    >>> [layout(i) for i in range(6)]
-    [0, 2, 4, 1, 3, 5]
-    >>> layout(None, 1)
-    Layout((2,), (1,))
+    Call it with a coordinate, or with one integer, which is a row-major position. None in a
+    coordinate keeps that mode, and gives a layout. Indexing and iterating give its modes.
+
+    Args:
+        shape: The extent of each mode. A mode may itself be a tuple of modes.
+        stride: How far the index moves for one step in each mode, nested like `shape`. The
+            default is row-major, as arrays are in NumPy and PyTorch.
+
+    Raises:
+        LayoutError: If either is not made of integers and tuples, they nest differently or over
+            32 deep, or an extent is negative.
+
+    Example:
+        >>> layout = Layout((2, 3), (1, 2))
+        >>> [layout(i) for i in range(6)]
+        [0, 2, 4, 1, 3, 5]
+        >>> layout(None, 1)
+        Layout((2,), (1,))
     """
 
     shape: IntTuple
@@ -76,11 +89,19 @@ class Layout(LayoutBase):
         return map(Layout, as_tuple(self.shape), as_tuple(self.stride))
 
     def size(self) -> int:
-        """The number of coordinates."""
+        """Count the coordinates.
+
+        Returns:
+            The product of the extents.
+        """
         return product(self.shape)
 
     def cosize(self) -> int:
-        """The length of the range from the lowest index to the highest."""
+        """Measure the room that the indices take.
+
+        Returns:
+            The length of the range from the lowest index to the highest, or 0 if there are none.
+        """
         span = sum((extent - 1) * abs(stride) for extent, stride in modes_of(self))
         return span + 1 if self.size() else 0
 
@@ -95,7 +116,14 @@ class Layout(LayoutBase):
 
 
 def is_layout(x: object) -> TypeGuard[Layout]:
-    """Whether `x` is a layout."""
+    """Tell a layout from a shape.
+
+    Args:
+        x: Any value.
+
+    Returns:
+        Whether it is a `LayoutBase`, as every `Layout` is.
+    """
     return isinstance(x, LayoutBase)
 
 
@@ -143,10 +171,20 @@ def by_mode(
 
 
 def make_layout(*layouts: Layout | Iterable[Layout]) -> Layout:
-    """A layout whose modes are the given layouts, passed one by one or as one iterable.
+    """Put layouts side by side.
 
-    >>> print(make_layout(Layout(2, 1), Layout((3, 4), (8, 2))))
-    (2, (3, 4)):(1, (8, 2))
+    Args:
+        *layouts: The modes, slowest first, passed one by one or as one iterable.
+
+    Returns:
+        A layout with one mode for each.
+
+    Raises:
+        LayoutError: If one of them is no layout.
+
+    Example:
+        >>> print(make_layout(Layout(2, 1), Layout((3, 4), (8, 2))))
+        (2, (3, 4)):(1, (8, 2))
     """
     only = layouts[0] if len(layouts) == 1 else None
     given = only if isinstance(only, Iterable) and not is_layout(only) else layouts
@@ -159,20 +197,54 @@ def make_layout(*layouts: Layout | Iterable[Layout]) -> Layout:
 
 
 def size(layout: Layout | IntTuple) -> int:
-    """The number of coordinates of a layout or a shape."""
+    """Count the coordinates of a layout or a shape.
+
+    Args:
+        layout: A layout, or only its shape.
+
+    Returns:
+        The product of the extents.
+
+    Example:
+        >>> size((2, (3, 4)))
+        24
+    """
     return as_layout(layout).size()
 
 
 def cosize(layout: Layout) -> int:
-    """The length of the range from the layout's lowest index to its highest."""
+    """Measure the room that a layout's indices take, with the gaps between them.
+
+    Args:
+        layout: Its strides may be negative.
+
+    Returns:
+        The length of the range from its lowest index to its highest, or 0 if it is empty.
+
+    Example:
+        >>> cosize(Layout(4, 2))  # 0, 2, 4, 6
+        7
+    """
     return as_layout(layout).cosize()
 
 
 def coalesce(layout: Layout, profile: Profile = None) -> Layout:
-    """The fewest modes with the law `result(i) == layout(i)`; by mode if `profile` is a tuple.
+    """Write a layout with the fewest modes. Law: `result(i) == layout(i)`.
 
-    >>> print(coalesce(Layout((2, 1, 4), (4, 9, 1))))
-    8:1
+    Args:
+        layout: The one to simplify.
+        profile: A tuple keeps the modes apart, and coalesces within each that it has an entry
+            for. Only its nesting counts. By default all modes may merge.
+
+    Returns:
+        The same function, without modes of extent 1 or modes that continue one another.
+
+    Raises:
+        LayoutError: If `profile` has more modes than the layout.
+
+    Example:
+        >>> print(coalesce(Layout((2, 1, 4), (4, 9, 1))))
+        8:1
     """
     if isinstance(profile, tuple):
         return by_mode(coalesce, layout, profile)
@@ -180,7 +252,22 @@ def coalesce(layout: Layout, profile: Profile = None) -> Layout:
 
 
 def filter(layout: Layout, profile: Profile = None) -> Layout:
-    """Coalesce without the modes of stride 0. Law: the set of indices stays the same."""
+    """Drop the modes of stride 0, and coalesce. Law: the set of indices stays the same.
+
+    Args:
+        layout: One that may repeat its indices, as a replicated array's does.
+        profile: A tuple filters mode by mode, as for `coalesce`.
+
+    Returns:
+        The layout without those repeats.
+
+    Raises:
+        LayoutError: If `profile` has more modes than the layout.
+
+    Example:
+        >>> print(filter(Layout((2, 3), (0, 1))))
+        3:1
+    """
     if isinstance(profile, tuple):
         return by_mode(filter, layout, profile)
     modes = modes_of(as_layout(layout))
@@ -188,7 +275,22 @@ def filter(layout: Layout, profile: Profile = None) -> Layout:
 
 
 def slice_and_offset(crd: Coordinate, layout: Layout) -> tuple[Layout, int]:
-    """The layout of the modes where `crd` has None, and the index that the rest of it adds."""
+    """Fix some modes of a layout, and keep the others.
+
+    Args:
+        crd: A coordinate with None for each mode to keep.
+        layout: The one to slice.
+
+    Returns:
+        The layout of the kept modes, and the index that the fixed ones add.
+
+    Raises:
+        LayoutError: If the coordinate does not nest like the layout.
+
+    Example:
+        >>> slice_and_offset((1, None), Layout((2, 3)))
+        (Layout((3,), (1,)), 3)
+    """
     kept = Layout(slice_(crd, layout.shape), slice_(crd, layout.stride))
     return kept, crd2idx(crd, layout.shape, layout.stride)
 
@@ -196,8 +298,15 @@ def slice_and_offset(crd: Coordinate, layout: Layout) -> tuple[Layout, int]:
 def mirror(layout: Layout) -> Layout:
     """Reverse the modes at every depth, which converts to and from column-major CuTe.
 
-    >>> print(mirror(Layout((2, (3, 4)), (1, (2, 6)))))
-    ((4, 3), 2):((6, 2), 1)
+    Args:
+        layout: One in either convention.
+
+    Returns:
+        The same in the other convention.
+
+    Example:
+        >>> print(mirror(Layout((2, (3, 4)), (1, (2, 6)))))
+        ((4, 3), 2):((6, 2), 1)
     """
     layout = as_layout(layout)
     if not isinstance(layout.shape, tuple):

@@ -23,12 +23,26 @@ class Integer(ABC):  # noqa: B024 (it exists for isinstance alone)
 
 
 def is_int(x: object) -> TypeGuard[int]:
-    """Whether `x` is an integer other than a bool."""
+    """Tell whether a value can be a leaf of an integer tuple.
+
+    Args:
+        x: Any value.
+
+    Returns:
+        Whether it is one of Python's or NumPy's integers, other than a bool.
+    """
     return type(x) is int or isinstance(x, Integer)
 
 
 def is_tuple(x: object) -> TypeGuard[tuple[Any, ...]]:
-    """Whether `x` is a tuple."""
+    """Tell whether a value has modes.
+
+    Args:
+        x: Any value.
+
+    Returns:
+        Whether it is a tuple. A list is not.
+    """
     return isinstance(x, tuple)
 
 
@@ -67,26 +81,55 @@ def _leaves(x: Any, depth: int) -> Iterator[Any]:
 
 
 def as_tuple(x: IntTuple) -> tuple[IntTuple, ...]:
-    """`x` itself if it is a tuple, else a tuple of `x` alone."""
+    """List the modes of an integer tuple.
+
+    Args:
+        x: An integer counts as one mode.
+
+    Returns:
+        `x` itself if it is a tuple, else a tuple of `x` alone.
+    """
     return x if isinstance(x, tuple) else (x,)
 
 
 def flatten(t: IntTuple) -> tuple[int, ...]:
-    """The leaves, in order.
+    """Remove the nesting.
 
-    >>> flatten((2, (3, (4,))))
-    (2, 3, 4)
+    Args:
+        t: An integer, or tuples up to 32 deep.
+
+    Returns:
+        The leaves, in order.
+
+    Example:
+        >>> flatten((2, (3, (4,))))
+        (2, 3, 4)
     """
     return tuple(_leaves(t, 0))
 
 
 def has_none(a: Coordinate) -> bool:
-    """Whether any leaf is None."""
+    """Tell whether a coordinate is a slice.
+
+    Args:
+        a: The coordinate, nested or not.
+
+    Returns:
+        Whether any leaf is None.
+    """
     return any(leaf is None for leaf in _leaves(a, 0))
 
 
 def match_structure(a: IntTuple, b: IntTuple) -> bool:
-    """Whether the two nest alike, with integers at their leaves."""
+    """Tell whether two integer tuples could be a shape and its stride.
+
+    Args:
+        a: One of them.
+        b: The other.
+
+    Returns:
+        Whether they nest alike, with integers at their leaves.
+    """
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(
             match_structure(x, y) for x, y in _paired("match_structure", a, b)
@@ -95,41 +138,105 @@ def match_structure(a: IntTuple, b: IntTuple) -> bool:
 
 
 def signum(a: int) -> int:
-    """-1, 0 or 1."""
+    """Take the sign of a number.
+
+    Args:
+        a: The number, such as a stride.
+
+    Returns:
+        -1, 0 or 1.
+    """
     return int(a > 0) - int(a < 0)
 
 
 def product(a: IntTuple) -> int:
-    """The product of the leaves."""
+    """Multiply all the leaves.
+
+    Args:
+        a: An integer tuple, such as a shape.
+
+    Returns:
+        Their product, which is 1 if there are none.
+
+    Raises:
+        LayoutError: If a leaf is no integer.
+    """
     return math.prod(flatten(checked(a)))
 
 
 def tuple_max(a: IntTuple) -> int:
-    """The largest leaf."""
+    """Find the largest leaf.
+
+    Args:
+        a: An integer tuple, such as a shape.
+
+    Returns:
+        That leaf, from any depth.
+
+    Raises:
+        LayoutError: If there is no leaf.
+    """
     if not (leaves := flatten(a)):
         raise LayoutError(f"tuple_max needs at least one integer, and {a} has none.")
     return max(leaves)
 
 
 def inner_product(a: IntTuple, b: IntTuple) -> int:
-    """The sum of the products of matching leaves."""
+    """Multiply matching leaves, and add the products up.
+
+    Args:
+        a: An integer tuple, such as a coordinate.
+        b: One that nests alike, such as a stride.
+
+    Returns:
+        The sum.
+
+    Raises:
+        LayoutError: If they do not nest alike.
+    """
     if is_int(a) and is_int(b):
         return a * b
     return sum(inner_product(x, y) for x, y in _paired("inner_product", a, b))
 
 
 def elem_scale(a: IntTuple, b: IntTuple) -> IntTuple:
-    """Multiply each leaf of `a` by the product of what stands in its place in `b`."""
+    """Multiply each leaf of `a` by the product of what stands in its place in `b`.
+
+    Args:
+        a: The integer tuple to scale.
+        b: The factors. It may nest deeper than `a`.
+
+    Returns:
+        The products, nested like `a`.
+
+    Raises:
+        LayoutError: If `b` lacks the nesting of `a`.
+
+    Example:
+        >>> elem_scale((2, 3), (10, (4, 5)))
+        (20, 60)
+    """
     if isinstance(a, tuple):
         return tuple(elem_scale(x, y) for x, y in _paired("elem_scale", a, b))
     return a * product(b)
 
 
 def shape_div(a: IntTuple, b: IntTuple) -> IntTuple:
-    """Divide the shape `a` by `b`, using up its modes from the left.
+    """Divide a shape, using up its modes from the left.
 
-    >>> shape_div((4, 6), 2), shape_div((4, 6), 8)
-    ((2, 6), (1, 3))
+    Args:
+        a: The shape.
+        b: The divisor. A tuple divides mode by mode.
+
+    Returns:
+        What is left of each extent, nested like `a`.
+
+    Raises:
+        LayoutError: If neither of an extent and its divisor divides the other.
+
+    Example:
+        >>> shape_div((4, 6), 2), shape_div((4, 6), 8)
+        ((2, 6), (1, 3))
     """
     if not isinstance(a, tuple):
         divisor = product(b)
@@ -147,10 +254,18 @@ def shape_div(a: IntTuple, b: IntTuple) -> IntTuple:
 
 
 def suffix_product(a: IntTuple, init: IntTuple = 1) -> IntTuple:
-    """Row-major strides for the shape `a`, the last of which is `init`.
+    """Work out row-major strides.
 
-    >>> suffix_product((2, (3, 4)))
-    (12, (4, 1))
+    Args:
+        a: The shape.
+        init: The stride of the last mode; 1 leaves no gaps. A tuple gives one for each mode.
+
+    Returns:
+        For each leaf, `init` times the product of the leaves after it.
+
+    Example:
+        >>> suffix_product((2, (3, 4)))
+        (12, (4, 1))
     """
     if isinstance(init, tuple):
         return tuple(suffix_product(x, y) for x, y in _paired("suffix_product", a, init))
@@ -160,10 +275,22 @@ def suffix_product(a: IntTuple, init: IntTuple = 1) -> IntTuple:
 
 
 def idx2crd(idx: IntTuple, shape: IntTuple, stride: IntTuple | None = None) -> IntTuple:
-    """The coordinate of an index in a compact layout, row-major by default.
+    """Find the coordinate of an index in a layout that has no gaps.
 
-    >>> idx2crd(5, (2, 3))
-    (1, 2)
+    Args:
+        idx: The index. A tuple has one for each mode.
+        shape: The layout's extents.
+        stride: Its strides, which are row-major by default.
+
+    Returns:
+        The coordinate, nested like `shape`.
+
+    Raises:
+        LayoutError: If they do not nest alike, an extent is 0, or a longer mode has stride 0.
+
+    Example:
+        >>> idx2crd(5, (2, 3))
+        (1, 2)
     """
     stride = suffix_product(shape) if stride is None else stride
     if isinstance(idx, tuple):
@@ -178,10 +305,23 @@ def idx2crd(idx: IntTuple, shape: IntTuple, stride: IntTuple | None = None) -> I
 
 
 def crd2idx(crd: Coordinate, shape: IntTuple, stride: IntTuple | None = None) -> int:
-    """The index of a coordinate. None counts as 0.
+    """Find the index of a coordinate.
 
-    An integer stands for a row-major position in its mode. What overflows goes to the first
-    mode, which is treated as endless.
+    Args:
+        crd: The coordinate. None counts as 0, and an integer stands for a row-major position in
+            its mode. What overflows goes to the first mode, which is treated as endless.
+        shape: The layout's extents.
+        stride: Its strides, which are row-major by default.
+
+    Returns:
+        The inner product of the full coordinate with the strides.
+
+    Raises:
+        LayoutError: If they do not nest alike, or the coordinate has a leaf of another type.
+
+    Example:
+        >>> crd2idx((1, 2), (2, 3))
+        5
     """
     stride = suffix_product(shape) if stride is None else stride
     if isinstance(crd, tuple):
@@ -203,7 +343,24 @@ def crd2idx(crd: Coordinate, shape: IntTuple, stride: IntTuple | None = None) ->
 
 
 def crd2crd(crd: IntTuple, dst_shape: IntTuple, src_shape: IntTuple | None = None) -> IntTuple:
-    """The coordinate in `dst_shape` of the position that `crd` has in `src_shape`."""
+    """Write a coordinate for another shape.
+
+    Args:
+        crd: The coordinate, or a row-major position.
+        dst_shape: The shape to write it for.
+        src_shape: The shape that it is in. It is needed only where a tuple becomes one integer.
+
+    Returns:
+        The coordinate of the same position, nested like `dst_shape`.
+
+    Raises:
+        LayoutError: If `src_shape` is needed and missing, the nesting does not match, or an
+            integer is past an extent that is not nested.
+
+    Example:
+        >>> crd2crd(5, (2, 3)), crd2crd((1, 2), 6, (2, 3))
+        ((1, 2), 5)
+    """
     if not isinstance(crd, tuple):
         if not isinstance(dst_shape, tuple) and crd >= dst_shape:
             raise LayoutError(f"crd2crd: the coordinate {crd} is outside the extent {dst_shape}.")
@@ -218,10 +375,21 @@ def crd2crd(crd: IntTuple, dst_shape: IntTuple, src_shape: IntTuple | None = Non
 
 
 def slice_(crd: Coordinate, trg: IntTuple) -> tuple[IntTuple, ...]:
-    """The parts of `trg` that stand where `crd` has None.
+    """Pick modes out of an integer tuple.
 
-    >>> slice_((0, (None, 1), None), (2, (3, 4), 5))
-    (3, 5)
+    Args:
+        crd: A coordinate with None for each mode to keep.
+        trg: The shape or stride to pick from.
+
+    Returns:
+        The parts of `trg` that stand where `crd` has None.
+
+    Raises:
+        LayoutError: If `trg` lacks the nesting of `crd`.
+
+    Example:
+        >>> slice_((0, (None, 1), None), (2, (3, 4), 5))
+        (3, 5)
     """
     if isinstance(crd, tuple):
         return tuple(kept for mode in _paired("slice_", crd, trg) for kept in slice_(*mode))

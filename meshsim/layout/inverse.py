@@ -35,13 +35,25 @@ def gaps(layout: Layout) -> tuple[list[Mode], int]:
 
 
 def complement(layout: Layout | IntTuple, max_idx: int = 1) -> Layout:
-    """The offsets at which copies of `layout` fill the indices below `max_idx`.
+    """Find the offsets at which copies of a layout fill the indices below `max_idx`.
 
-    >>> print(complement(Layout(4, 2), 24))
-    (3, 2):(8, 1)
+    The law is that the offsets increase, no two copies meet, and the last reaches `max_idx - 1`.
+    A gap that is too narrow for a whole copy stays open.
 
-    Law: the offsets increase, no two copies meet, and the last reaches `max_idx - 1`. A gap that
-    is too narrow for a whole copy stays open.
+    Args:
+        layout: The one to copy, or a shape.
+        max_idx: How many indices to fill. By default only the layout's own gaps are filled.
+
+    Returns:
+        The layout of the offsets.
+
+    Raises:
+        LayoutError: If the layout is empty, its modes interleave, a stride is negative, or
+            `max_idx` is below 1.
+
+    Example:
+        >>> print(complement(Layout(4, 2), 24))
+        (3, 2):(8, 1)
     """
     layout = as_layout(layout)
     max_idx = whole_number(max_idx, "complement's max_idx", LayoutError)
@@ -56,10 +68,18 @@ def right_inverse(layout: None) -> None: ...
 @overload
 def right_inverse(layout: Layout | IntTuple) -> Layout: ...
 def right_inverse(layout: Layout | IntTuple | None) -> Layout | None:
-    """Law: `layout(result(i)) == i` for each `i` below the size of the result.
+    """Find the positions of the indices 0, 1, 2, ... Law: `layout(result(i)) == i`.
 
-    >>> print(right_inverse(Layout((2, 4, 6), (4, 1, 8))))
-    (6, 8):(1, 6)
+    Args:
+        layout: The one to invert, or a shape.
+
+    Returns:
+        A layout that stops at the first gap in the indices, or sooner if any repeat or are
+        negative. None gives None.
+
+    Example:
+        >>> print(right_inverse(Layout((2, 4, 6), (4, 1, 8))))
+        (6, 8):(1, 6)
     """
     if layout is None:
         return None
@@ -83,10 +103,21 @@ def left_inverse(layout: None) -> None: ...
 @overload
 def left_inverse(layout: Layout | IntTuple) -> Layout: ...
 def left_inverse(layout: Layout | IntTuple | None) -> Layout | None:
-    """Law: `result(layout(i)) == i` for each `i` below the size of `layout`.
+    """Undo a layout. Law: `result(layout(i)) == i` for each `i` below the size of `layout`.
 
-    >>> print(left_inverse(Layout((2, 2), (3, 1))))
-    (2, 3):(2, 1)
+    Args:
+        layout: One whose indices do not repeat, or a shape.
+
+    Returns:
+        The layout from each index back to its position. None gives None.
+
+    Raises:
+        LayoutError: If indices repeat or fall below zero. It may also refuse a layout whose
+            strides do not each divide the next.
+
+    Example:
+        >>> print(left_inverse(Layout((2, 2), (3, 1))))
+        (2, 3):(2, 1)
     """
     if not isinstance(layout, Layout) or layout.size() == 0:
         return right_inverse(layout)

@@ -23,13 +23,25 @@ from meshsim.layout.inverse import complement, gaps, right_inverse
 
 
 def logical_divide(layout: Layout, tiler: Profile) -> Layout:
-    """Split into (position in a tile, which tile).
+    """Split a layout into tiles.
 
-    >>> print(logical_divide(Layout(12), 4))
-    (4, 3):(1, 4)
+    The law is that the first mode is `composition(layout, tiler)`, and the tiles cover all of
+    `layout`. The last tile overhangs if the sizes do not divide.
 
-    Law: the first mode is `composition(layout, tiler)`, and the tiles cover all of `layout`.
-    The last tile overhangs if the sizes do not divide.
+    Args:
+        layout: The one to split.
+        tiler: The positions of one tile. An integer n means `n:1`, a tuple splits mode by mode,
+            and None leaves its mode alone.
+
+    Returns:
+        A layout of (position in a tile, which tile); for a tuple, each mode is such a pair.
+
+    Raises:
+        LayoutError: If copies of the tile cannot cover the layout, or no layout obeys the law.
+
+    Example:
+        >>> print(logical_divide(Layout(12), 4))
+        (4, 3):(1, 4)
     """
     layout = as_layout(layout)
     if tiler is None:
@@ -49,12 +61,24 @@ def logical_divide(layout: Layout, tiler: Profile) -> Layout:
 
 
 def logical_product(layout: Layout, tiler: Profile) -> Layout:
-    """Repeat `layout` at the places that `tiler` lists: (position in a copy, which copy).
+    """Repeat a layout.
 
-    >>> print(logical_product(Layout(2), 3))
-    (2, 3):(1, 2)
+    The law is that the first mode is `layout`, and copies at different places do not meet.
 
-    Law: the first mode is `layout`, and copies at different places do not meet.
+    Args:
+        layout: The one to copy.
+        tiler: The places of the copies, counted among those where a copy fits. An integer n means
+            `n:1`, a tuple repeats mode by mode, and None leaves its mode alone.
+
+    Returns:
+        A layout of (position in a copy, which copy); for a tuple, each mode is such a pair.
+
+    Raises:
+        LayoutError: If the tiler has more modes than the layout, or no layout obeys the law.
+
+    Example:
+        >>> print(logical_product(Layout(2), 3))
+        (2, 3):(1, 2)
     """
     layout = as_layout(layout)
     if tiler is None:
@@ -90,26 +114,74 @@ def _zipped(split: Callable[[Layout, Profile], Layout], layout: Layout, tiler: P
 
 
 def zipped_divide(layout: Layout, tiler: Profile) -> Layout:
-    """`logical_divide`, regrouped as ((tile modes), (the other modes)).
+    """Split a layout into tiles, and gather the modes of a tile into one.
 
-    >>> print(zipped_divide(Layout((4, 6)), (2, 3)))
-    ((2, 3), (2, 2)):((6, 1), (12, 3))
+    Args:
+        layout: The one to split.
+        tiler: One tile, as for `logical_divide`.
+
+    Returns:
+        A layout of ((modes of a tile), (the other modes)).
+
+    Raises:
+        LayoutError: Where `logical_divide` does.
+
+    Example:
+        >>> print(zipped_divide(Layout((4, 6)), (2, 3)))
+        ((2, 3), (2, 2)):((6, 1), (12, 3))
     """
     return _zipped(logical_divide, layout, tiler)
 
 
 def zipped_product(layout: Layout, tiler: Profile) -> Layout:
-    """`logical_product`, regrouped as ((modes of a copy), (the other modes))."""
+    """Repeat a layout, and gather the modes of a copy into one.
+
+    Args:
+        layout: The one to copy.
+        tiler: The places of the copies, as for `logical_product`.
+
+    Returns:
+        A layout of ((modes of a copy), (the other modes)).
+
+    Raises:
+        LayoutError: Where `logical_product` does.
+    """
     return _zipped(logical_product, layout, tiler)
 
 
 def tiled_divide(layout: Layout, tiler: Profile) -> Layout:
-    """`zipped_divide`, with its second mode unpacked."""
+    """As `zipped_divide`, with the second mode unpacked.
+
+    Args:
+        layout: The one to split.
+        tiler: One tile, as for `logical_divide`.
+
+    Returns:
+        A layout of ((modes of a tile), another mode, another, ...).
+
+    Raises:
+        LayoutError: Where `logical_divide` does.
+
+    Example:
+        >>> print(tiled_divide(Layout((4, 6)), (2, 3)))
+        ((2, 3), 2, 2):((6, 1), 12, 3)
+    """
     tile, rest = zipped_divide(layout, tiler)
     return make_layout([tile, *rest])
 
 
 def tiled_product(layout: Layout, tiler: Profile) -> Layout:
-    """`zipped_product`, with its second mode unpacked."""
+    """As `zipped_product`, with the second mode unpacked.
+
+    Args:
+        layout: The one to copy.
+        tiler: The places of the copies, as for `logical_product`.
+
+    Returns:
+        A layout of ((modes of a copy), another mode, another, ...).
+
+    Raises:
+        LayoutError: Where `logical_product` does.
+    """
     copy, rest = zipped_product(layout, tiler)
     return make_layout([copy, *rest])

@@ -122,10 +122,20 @@ def algorithms_for(collective: str) -> tuple[Algorithm, ...]:
 
 
 def algorithms(collective: str) -> list[str]:
-    """The names of the algorithms for a collective.
+    """List the algorithms for a collective.
 
-    >>> algorithms("scatter")
-    ['binomial_tree', 'direct']
+    Args:
+        collective: Its name, such as "all_reduce".
+
+    Returns:
+        Their names: the built-in ones, and then any that were registered.
+
+    Raises:
+        ScheduleError: If the collective is unknown.
+
+    Example:
+        >>> algorithms("scatter")
+        ['binomial_tree', 'direct']
     """
     return [each.name for each in algorithms_for(checked_collective(collective))]
 
@@ -144,9 +154,15 @@ def register_algorithm(
 ) -> None:
     """Add an algorithm, or replace one that you added. On ideal networks "auto" considers it.
 
-    `write` takes a request, with `collective`, `ranks`, `root`, `topology`, `members`, `hosts`,
-    `chunks` and `channels`. It returns a Schedule, which is then proved, or raises ScheduleError
-    if it does not fit.
+    Args:
+        name: What to pass as `algorithm`, anywhere in this process.
+        collectives: The name of the collective that it does, or several.
+        write: A function from a request to a `Schedule`, which is then proved. The request has
+            `collective`, `ranks`, `root`, `topology`, `members`, `hosts`, `chunks` and
+            `channels`. The function raises `ScheduleError` if it does not fit.
+
+    Raises:
+        ScheduleError: If the name is built in, a collective is unknown, or `write` is no function.
     """
     if not (isinstance(name, str) and name and callable(write)):
         raise ScheduleError("register_algorithm takes a name, its collectives, and a function.")
@@ -168,13 +184,31 @@ def schedule(
     *,
     pairs: Iterable[Iterable[int]] | None = None,
 ) -> Schedule:
-    """Write an algorithm out for a number of ranks, or for the devices of a topology.
+    """Write an algorithm out, to run, prove, draw or time.
 
-    >>> schedule("all_reduce", "ring", 4)
-    <Schedule all_reduce by ring: 4 ranks, 4 chunks, 6 steps>
+    Args:
+        collective: Its name, such as "all_reduce".
+        algorithm: A name from `algorithms`.
+        on: A number of ranks, or a topology for all its devices. Algorithms that follow the
+            network, such as "hierarchical", need a topology.
+        root: The rank that a broadcast or scatter starts from, or a reduce or gather ends at.
+        chunks: How many pieces stream down each path of a pipeline. Left open, it is 4 to run or
+            prove, and whatever suits the size to time.
+        channels: The number of rings, up to 64. By default there are enough to use a machine's
+            links and NICs, and one on a shape without hosts.
+        pairs: The (source, destination) pairs of a permute. By default each rank sends to the
+            next.
 
-    `chunks` is the number of pieces that stream down each path of a pipeline. Left open, it is 4
-    to run or prove, and whatever suits the size to time. `channels` is the number of rings.
+    Returns:
+        The schedule, which holds no data and suits any size.
+
+    Raises:
+        ScheduleError: If a name is unknown, a number is out of range, or the algorithm does not
+            fit the request.
+
+    Example:
+        >>> schedule("all_reduce", "ring", 4)
+        <Schedule all_reduce by ring: 4 ranks, 4 chunks, 6 steps>
     """
     topology, ranks = (on, on.size) if isinstance(on, Topology) else (None, on)
     goal = Goal.checked(collective, ranks, root, pairs)

@@ -36,8 +36,19 @@ class Transfer(NamedTuple):
 class Schedule:
     """An algorithm, written out for a number of ranks. Make one with `schedule` or a builder.
 
-    Every rank has a row of `chunks` chunks, and `scratch` more that start empty. Endpoints from
-    `ranks` up are switches, whose rows start empty.
+    Attributes:
+        chunks: How many pieces each rank's row is cut into.
+        scratch: How many more chunks each rank has, which start empty.
+        switches: How many endpoints are switches. They are numbered from `ranks` up, and their
+            rows start empty.
+        algorithm: The name of the algorithm, or "custom" if it came straight from a builder.
+
+    Example:
+        >>> import meshsim as ms
+        >>> ring = ms.schedule("all_reduce", "ring", 3)
+        >>> ring.verify()
+        >>> ring.run([[1, 2], [10, 20], [100, 200]])[0].tolist()
+        [111, 222]
     """
 
     _goal: Goal
@@ -52,14 +63,17 @@ class Schedule:
 
     @property
     def collective(self) -> str:
+        """The name of what it is to achieve, such as "all_reduce"."""
         return self._goal.collective
 
     @property
     def ranks(self) -> int:
+        """The size of the group that it is written for."""
         return self._goal.ranks
 
     @property
     def root(self) -> int:
+        """The rank that a broadcast or scatter starts from, or a reduce or gather ends at."""
         return self._goal.root
 
     @property
@@ -68,22 +82,44 @@ class Schedule:
         return sum(map(len, self._steps))
 
     def transfers(self) -> Iterator[Transfer]:
-        """Every chunk sent, in order."""
+        """List every chunk sent, step by step.
+
+        Yields:
+            Named tuples of `(step, src, dst, chunk, into, reduce)`: in `step`, `src` sends its
+            `chunk`, and `dst` copies or reduces it into its chunk `into`.
+
+        Raises:
+            ScheduleError: If there are over 8,388,608.
+        """
         for table in tables_of(self, MAX_LISTED, "list"):
             yield from map(Transfer, *(column.tolist() for column in table))
 
     def verify(self) -> None:
         """Prove that each rank ends with the right chunks, each contribution counted once.
 
-        Raises ScheduleError, naming a rank, a chunk and a contributor, if not.
+        Raises:
+            ScheduleError: If not, naming a rank, a chunk and a contributor. Also if a copy
+                overwrites what its own step wrote, or over 8,388,608 chunks are sent.
         """
         prove(self._goal, self.chunks, tables_of(self, MAX_LISTED, "prove"))
 
     def run(self, buffers: Sequence[ArrayLike], op: str = "sum") -> list[NDArray[Any]]:
-        """Each rank's row after the schedule, given its row before, with rounding at every hop.
+        """Play the schedule on real numbers, with rounding at every hop.
 
-        A part is ceil(length / ranks) elements of the flattened buffer. Where the collective
-        promises nothing, such as off the root of a reduce, a row holds what was left there.
+        Args:
+            buffers: Each rank's whole row, all of one shape and dtype. A rank's own part is
+                `ceil(length / ranks)` elements of the flattened row.
+            op: How chunks are reduced: "sum", "prod", "min", "max", "mean", "band", "bor" or
+                "bxor".
+
+        Returns:
+            Each rank's row afterwards, as a new array. Where the collective promises nothing,
+            such as off the root of a reduce, a row holds what was left there.
+
+        Raises:
+            ScheduleError: If the buffers differ or are not one for each rank, the parts of an
+                all-to-all are unequal, the dtype lacks `op`, or over 67,108,864 chunks are sent.
+            OutOfMemoryError: If the rows would take over half of the host's memory.
         """
         shape = (self.ranks + self.switches, self.chunks + self.scratch)
         tables = tables_of(self, MAX_RUN, "run")

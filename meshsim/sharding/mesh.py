@@ -60,16 +60,30 @@ def _checked_ranks(ranks: ArrayLike, size: int) -> Ints:
 
 
 class Mesh:
-    """Devices of a topology, arranged along named axes. The last axis is the fastest.
+    """Devices of a topology, arranged along named axes. Immutable.
 
-    >>> mesh = Mesh({"dp": 2, "tp": 3})
-    >>> mesh.groups("dp").tolist()
-    [[0, 3], [1, 4], [2, 5]]
-    >>> mesh.select(dp=1).ranks.tolist()
-    [3, 4, 5]
+    Args:
+        shape: The size of each axis by name. The last axis is the fastest, so its groups are
+            neighbours: put the axis that talks most there.
+        topology: The network that the devices are on. By default it is an ideal switch with
+            links of 100 GB/s and 1 us, which is enough where only values matter.
+        ranks: The topology's devices in mesh order. By default they are its first, in order.
 
-    `ranks` lists the topology's devices in mesh order, and defaults to its first. With no
-    topology, the mesh sits on an ideal switch.
+    Attributes:
+        axis_names: In order, slowest first.
+        layout: From a coordinate to a position in `ranks` as they were first given, before any
+            `select` or `transpose`. It has one mode for each axis.
+
+    Raises:
+        ShardingError: If a size is below 1, there are over 24 axes or 1,048,576 devices, the
+            topology is too small, or `ranks` does not name one distinct device for each place.
+
+    Example:
+        >>> mesh = Mesh({"dp": 2, "tp": 3})
+        >>> mesh.groups("dp").tolist()
+        [[0, 3], [1, 4], [2, 5]]
+        >>> mesh.select(dp=1).ranks.tolist()
+        [3, 4, 5]
     """
 
     axis_names: tuple[str, ...]
@@ -142,14 +156,38 @@ class Mesh:
         return tuple(Device(self.topology.device_type(rank), rank) for rank in self.ranks.tolist())
 
     def coordinate(self, rank: int) -> tuple[int, ...]:
-        """Where a rank of the topology is, along each axis."""
+        """Find a device in the mesh.
+
+        Args:
+            rank: Its rank in the topology.
+
+        Returns:
+            Its position along each axis.
+
+        Raises:
+            ShardingError: If it is not in this mesh.
+
+        Example:
+            >>> Mesh({"dp": 2, "tp": 3}).coordinate(5)
+            (1, 2)
+        """
         found = np.flatnonzero(self.ranks == whole_number(rank, "a rank", ShardingError, 0))
         if not len(found):
             raise ShardingError(f"rank {rank} is not in this mesh, whose ranks are {self.ranks}.")
         return tuple(map(int, np.unravel_index(found[0], tuple(self.shape.values()))))
 
     def groups(self, axis: Axis) -> Ints:
-        """The ranks that talk along an axis, or several: one row a group, in group order."""
+        """List the ranks that talk to each other in a collective along an axis.
+
+        Args:
+            axis: A name, or several with the major one first.
+
+        Returns:
+            Ranks of the topology, with one row for each group, in group order.
+
+        Raises:
+            ShardingError: If a name is unknown or repeated.
+        """
         along = axis_names_in(axis, self.axis_names)
         across = make_layout(mode for name, mode in self._modes.items() if name not in along)
         layout = make_layout(across, make_layout(self._modes[name] for name in along))
@@ -157,7 +195,17 @@ class Mesh:
         return groups
 
     def select(self, /, **coordinates: int) -> "Mesh":
-        """The sub-mesh at given coordinates, without those axes."""
+        """Take the sub-mesh at given coordinates.
+
+        Args:
+            **coordinates: By axis name, the position to keep, from 0.
+
+        Returns:
+            A mesh of the other axes, on the same topology.
+
+        Raises:
+            ShardingError: If an axis is unknown, or a position is outside it.
+        """
         offset = 0
         for name in axis_names_in(list(coordinates), self.axis_names):
             mode = self._modes[name]
@@ -167,7 +215,22 @@ class Mesh:
         return self._of(modes, self.topology, self._given_ranks[offset:])
 
     def flatten(self, axes: Axis, name: str) -> "Mesh":
-        """Join axes, the first as the major one, into a new axis where the earliest of them was."""
+        """Join axes into one.
+
+        Args:
+            axes: Their names, the major one first. They need not be adjacent.
+            name: That of the new axis, which stands where the earliest of them was.
+
+        Returns:
+            A mesh of the same devices.
+
+        Raises:
+            ShardingError: If an axis is unknown or repeated, there is none, or `name` is taken.
+
+        Example:
+            >>> Mesh({"a": 2, "b": 3, "c": 4}).flatten(("a", "c"), "ac").shape
+            {'ac': 8, 'b': 3}
+        """
         names = axis_names_in(axes, self.axis_names)
         if not names:
             raise ShardingError("flatten needs at least one axis.")
@@ -175,7 +238,23 @@ class Mesh:
         return self._replace(names, dict.fromkeys(_checked_shape({name: 1}), joined))
 
     def unflatten(self, axis: str, sizes: Mapping[str, int]) -> "Mesh":
-        """Split an axis into several, row-major."""
+        """Split an axis into several.
+
+        Args:
+            axis: The name of the one to split.
+            sizes: The size of each new axis by name, the major one first.
+
+        Returns:
+            A mesh of the same devices.
+
+        Raises:
+            ShardingError: If the axis is unknown, the sizes do not multiply to its size, or a
+                name is taken.
+
+        Example:
+            >>> Mesh({"x": 6}).unflatten("x", {"dp": 2, "tp": 3}).groups("tp").tolist()
+            [[0, 1, 2], [3, 4, 5]]
+        """
         (name,) = axis_names_in((axis,), self.axis_names)
         parts = _checked_shape(sizes)
         mode = self._modes[name]
@@ -193,7 +272,17 @@ class Mesh:
         return self._replace((name,), dict(zip(parts, modes, strict=True)))
 
     def transpose(self, *axes: str) -> "Mesh":
-        """The same devices and groups, with the axes in another order; reversed by default."""
+        """Put the axes in another order.
+
+        Args:
+            *axes: Every name, in the new order. With none the order is reversed, as in NumPy.
+
+        Returns:
+            A mesh with the same devices and the same groups.
+
+        Raises:
+            ShardingError: If a name is unknown, repeated or left out.
+        """
         names = axis_names_in(axes, self.axis_names) or self.axis_names[::-1]
         if len(names) != len(self.axis_names):
             raise ShardingError(f"transpose needs every axis of {self.axis_names}, not {names}.")

@@ -54,9 +54,18 @@ def block_numbers(mesh_shape: Mapping[str, int], axes: Sequence[str]) -> Layout:
 
 @dataclass(frozen=True, init=False)
 class NamedSharding:
-    """
-    >>> NamedSharding(Mesh({"x": 2}), P(None, "x")).indices((2, 5))
-    ((slice(0, 2, None), slice(0, 3, None)), (slice(0, 2, None), slice(3, 5, None)))
+    """A spec on a mesh: which device holds which block of an array.
+
+    Args:
+        mesh: The devices, and the axes that the spec names.
+        spec: Which axes cut each dimension. A tuple is read as the entries of one.
+
+    Raises:
+        ShardingError: If the spec names an axis twice, or one that the mesh lacks.
+
+    Example:
+        >>> NamedSharding(Mesh({"x": 2}), P(None, "x")).indices((2, 5))
+        ((slice(0, 2, None), slice(0, 3, None)), (slice(0, 2, None), slice(3, 5, None)))
     """
 
     mesh: Mesh
@@ -74,7 +83,20 @@ class NamedSharding:
         object.__setattr__(self, "spec", spec)
 
     def indices(self, shape: Shape) -> tuple[tuple[slice, ...], ...]:
-        """The slices of the global array that each device holds, in mesh order."""
+        """Work out which block each device holds.
+
+        An axis of n devices cuts a length into blocks of `ceil(length / n)`, so the last ones
+        may be short or empty.
+
+        Args:
+            shape: That of the global array.
+
+        Returns:
+            For each device in mesh order, a slice for each dimension.
+
+        Raises:
+            ShardingError: If the spec has more entries than the shape, or an unconstrained one.
+        """
         shape = checked_shape(shape)
         sizes = self.mesh.shape
         by_dimension = axes_by_dimension(self.spec, len(shape))
@@ -87,10 +109,21 @@ class NamedSharding:
         return tuple(blocks[number] for number in indices_of(numbering).tolist())
 
     def layout(self, shape: Shape) -> Layout:
-        """From (mesh position, position in the shard) to the position in the global array.
+        """Describe the placement of every element as one layout.
 
-        >>> print(NamedSharding(Mesh({"x": 2, "y": 3}), P(None, "x")).layout((4, 10)))
-        ((2, 3), (4, 5)):((5, 0), (10, 1))
+        Args:
+            shape: That of the global array.
+
+        Returns:
+            The layout from (mesh position, position in the shard) to the row-major position in
+            the global array. An axis that replicates has stride 0.
+
+        Raises:
+            ShardingError: If the shards are uneven, or where `indices` does.
+
+        Example:
+            >>> print(NamedSharding(Mesh({"x": 2, "y": 3}), P(None, "x")).layout((4, 10)))
+            ((2, 3), (4, 5)):((5, 0), (10, 1))
         """
         shape = checked_shape(shape)
         sizes = self.mesh.shape
@@ -110,7 +143,23 @@ class NamedSharding:
         return make_layout(composition(blocks, numbering), within)
 
     def is_equivalent(self, other: "NamedSharding", ndim: int) -> bool:
-        """Whether both put the same data on the same devices, for any shape of that `ndim`."""
+        """Compare placements, whatever the axes are called.
+
+        Args:
+            other: A sharding on this mesh or on another.
+            ndim: The number of dimensions of the arrays to place.
+
+        Returns:
+            Whether both put the same data on the same devices, for any shape of that `ndim`.
+
+        Raises:
+            ShardingError: If a spec has more entries than `ndim`, or an unconstrained one.
+
+        Example:
+            >>> mesh = Mesh({"x": 2, "y": 1})
+            >>> NamedSharding(mesh, P("x")).is_equivalent(NamedSharding(mesh, P("x", "y")), 2)
+            True
+        """
         same_devices = self.mesh.topology == other.mesh.topology
         return same_devices and self._placement(ndim) == other._placement(ndim)
 

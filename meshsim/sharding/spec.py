@@ -47,15 +47,28 @@ def _axis_set(what: str, axes: object) -> frozenset[str]:
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class PartitionSpec(Sequence[Entry]):
-    """For each dimension: None, the mesh axis that cuts it, or several with the major one first.
+    """Which mesh axes cut each dimension of an array. `P` is its short name.
 
-    >>> P("dp", ["x", "y"], unreduced={"tp"})
-    PartitionSpec('dp', ('x', 'y'), unreduced={'tp'})
-    >>> P("dp", None) == ("dp", None)
-    True
+    Axes that it does not name are replicated. It is a sequence of its entries, as JAX's is.
 
-    Along an `unreduced` axis, devices hold partial sums. A `reduced` axis is replicated, and keeps
-    that mark. Axes that the spec does not name are replicated.
+    Args:
+        *partitions: For each dimension: None, the mesh axis that cuts it, or several with the
+            major one first. Dimensions that are left off the end are not cut.
+        unreduced: A set of axes along which devices hold partial sums.
+        reduced: A set of axes that are replicated, and keep that mark.
+
+    Attributes:
+        UNCONSTRAINED: An entry that leaves a dimension open. No array can be placed by it.
+
+    Raises:
+        ShardingError: If an entry is nested, or an axis has two of the three roles.
+        TypeError: If an entry is a set, or `unreduced` or `reduced` is not one.
+
+    Example:
+        >>> P("dp", ["x", "y"], unreduced={"tp"})
+        PartitionSpec('dp', ('x', 'y'), unreduced={'tp'})
+        >>> P("dp", None) == ("dp", None)
+        True
     """
 
     UNCONSTRAINED: ClassVar[_Unconstrained] = _Unconstrained.UNCONSTRAINED
@@ -87,7 +100,20 @@ class PartitionSpec(Sequence[Entry]):
         unreduced: Set[str] | None = None,
         reduced: Set[str] | None = None,
     ) -> "PartitionSpec":
-        """A copy with the given parts replaced."""
+        """Make a copy with some parts replaced. Those that are left out stay as they are.
+
+        Args:
+            partitions: The new entry of each dimension.
+            unreduced: The new set of axes that hold partial sums.
+            reduced: The new set of axes that are marked as reduced.
+
+        Returns:
+            The new spec, checked like any other.
+
+        Example:
+            >>> P("dp").update(unreduced={"tp"})
+            PartitionSpec('dp', unreduced={'tp'})
+        """
         return PartitionSpec(
             *(self.partitions if partitions is None else partitions),
             unreduced=self.unreduced if unreduced is None else unreduced,
@@ -95,11 +121,29 @@ class PartitionSpec(Sequence[Entry]):
         )
 
     def index(self, value: Any, *bounds: Any) -> int:
-        """The first dimension whose whole entry is `value`."""
+        """Find a dimension by its entry.
+
+        Args:
+            value: A whole entry: "x" does not match `("x", "y")`.
+            *bounds: Where to start and stop looking, as for a tuple.
+
+        Returns:
+            The first dimension that has it.
+
+        Raises:
+            ValueError: If none has.
+        """
         return self.partitions.index(_canonical(value), *bounds)
 
     def count(self, value: Any) -> int:
-        """The number of dimensions whose whole entry is `value`."""
+        """Count dimensions by their entry.
+
+        Args:
+            value: A whole entry, such as None.
+
+        Returns:
+            How many dimensions have it.
+        """
         return self.partitions.count(_canonical(value))
 
     def __getitem__(self, index: Any) -> Any:

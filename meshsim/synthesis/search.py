@@ -45,25 +45,36 @@ def synthesize(
 ) -> Schedule:
     """Make a schedule for this network and size, and prove it.
 
-    collective: all_gather, reduce_scatter, all_reduce, broadcast, reduce or all_to_all.
-    on, axis: as for `estimate`. All groups along the axis run the one schedule, and share links.
-    nbytes: the size to aim at, as for `estimate`. A large one gets many chunks that fill the
-        narrowest cut, and a small one gets few steps.
-    root: of a broadcast or a reduce, as a position in the group.
-    time_limit: seconds, or text such as "500ms", after which the best so far is taken; or None.
-        A search that is not cut short always gives the same schedule.
-    progress: whether a search of over a second shows a bar.
+    Args:
+        collective: "all_gather", "reduce_scatter", "all_reduce", "broadcast", "reduce" or
+            "all_to_all".
+        on: A topology for all its devices, or a mesh.
+        nbytes: The size to aim at, in bytes or as text, as for `estimate`. A large one gets many
+            chunks that fill the narrowest cut, and a small one gets few steps.
+        axis: The mesh axis, or several. All its groups run the one schedule, and share links.
+            By default the whole mesh is one group.
+        root: Of a broadcast or a reduce, as a position in the group.
+        time_limit: Seconds, or text such as "500ms", after which the best so far is taken; or
+            None. A search that is not cut short always gives the same schedule.
+        progress: Whether a search of over a second shows a bar.
 
-    The result's estimate is no slower than that of any built-in algorithm. If nothing beats the
-    best of those, it is that one, under its own name. Raises ScheduleError for another collective,
-    or for a group of over 512 ranks.
+    Returns:
+        A schedule whose estimate is no slower than that of any built-in algorithm. If nothing
+        beats the best of those, it is that one, under its own name.
 
-    >>> import meshsim as ms
-    >>> grid = ms.topology.torus((3, 4), wrap=False)
-    >>> made = synthesize("all_gather", grid, "1GiB")
-    >>> e = ms.estimate("all_gather", "1GiB", grid, algorithm=made)
-    >>> e.algorithm, e.lower_bound / e.time > 0.98
-    ('synthesized', True)
+    Raises:
+        ScheduleError: For another collective, a group of over 512 ranks, or over 2,097,152 pairs
+            in all groups.
+        ShardingError: If the mesh has no such axis.
+        FormatError: If the size or the time limit cannot be read.
+
+    Example:
+        >>> import meshsim as ms
+        >>> grid = ms.topology.torus((3, 4), wrap=False)
+        >>> made = synthesize("all_gather", grid, "1GiB")
+        >>> e = ms.estimate("all_gather", "1GiB", grid, algorithm=made)
+        >>> e.algorithm, e.lower_bound / e.time > 0.98
+        ('synthesized', True)
     """
     placement = place(on, axis)
     size = parse_size(nbytes)

@@ -32,8 +32,16 @@ class Coverage(NamedTuple):
 class Calibration:
     """Parameters of a library and a fabric, and the evidence for them. `calibrate` makes one.
 
-    The errors are medians of |predicted / measured - 1| over the measurements that were fitted.
-    `unfixed` names the parameters that those measurements left near where they started.
+    Attributes:
+        library: "nccl" or "xla", which decides what parameters there are.
+        coverage: For each collective that was measured: its name, and the fewest and the most
+            nodes that it ran on.
+        measurements: How many timings it was fitted to. A borrowed one has 0.
+        error_before: The median of `abs(predicted / measured - 1)` over those, before the fit.
+            None if there were none.
+        error_after: The same after the fit.
+        unfixed: The parameters that the measurements left near where they started.
+        fabric: The kind of network whose published runs it starts from, such as "infiniband".
     """
 
     library: str

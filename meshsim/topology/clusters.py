@@ -170,15 +170,43 @@ def cluster(
     leaves_reduce: bool = False,
     device_type: DeviceType = DEFAULT_TYPE,
 ) -> Topology:
-    """An ideal cluster, with one NIC for each device unless `nics_per_node` says otherwise.
+    """Design a cluster: nodes with fast links inside, and NICs onto leaf and spine switches.
 
-    >>> cluster(nodes=2, devices_per_node=4).route(1, 5)
-    [1, 'nic0.1', 'leaf0.1', 'nic1.1', 5]
+    Bandwidths are in each direction, in bytes a second or as text. Latencies are those of one
+    link, in seconds or as text. The defaults are like the nodes of a GPU cluster.
 
-    `link_bandwidth` is from a device to its node's switch or, with `intra="mesh"`, between each two
-    devices. Latencies are those of one link. On a rail-optimised network the k-th NICs of
-    `nodes_per_leaf` nodes share a leaf; otherwise all their NICs do. `tiers`, as for `hardware`,
-    takes the place of `nodes_per_leaf` and `oversubscription`.
+    Args:
+        nodes: The number of hosts. One alone has no NICs.
+        devices_per_node: The devices of each host, up to 4,096.
+        intra: How those are joined: by a "switch", or as a full "mesh".
+        link_bandwidth: From a device to its node's switch or, in a mesh, to each other device.
+        nics_per_node: By default, one for each device. Neighbours share a NIC if there are fewer.
+        nic_bandwidth: Of one NIC, and of its PCIe slot.
+        link_latency: Inside a node. Two of the default add up to NCCL's quickest hop there.
+        nic_latency: On the network. Two of the default add up to NCCL's quickest hop there.
+        nodes_per_leaf: The hosts below one leaf switch.
+        rail_optimised: Whether the k-th NICs of those hosts have a leaf of their own. Otherwise
+            all their NICs share one.
+        oversubscription: A leaf's bandwidth down over its bandwidth up. At 1 the spines hold
+            nothing up.
+        tiers: More levels of switches, as for `hardware`. It takes the place of `nodes_per_leaf`
+            and `oversubscription`.
+        spines: How many share a leaf's bandwidth up. By default, the fewest whose links are no
+            faster than a NIC.
+        switch_reduces: Whether a node's switch can add, as with NVLS.
+        leaves_reduce: Whether the leaves can add, as with SHARP.
+        device_type: The chip. The default has no data sheet, so it cannot time kernels.
+
+    Returns:
+        An ideal topology, ranked node after node.
+
+    Raises:
+        TopologyError: If a count, a link's figures or `intra` is bad, the tiers do not nest, or
+            the network is too large.
+
+    Example:
+        >>> cluster(nodes=2, devices_per_node=4).route(1, 5)
+        [1, 'nic0.1', 'leaf0.1', 'nic1.1', 5]
     """
     if intra not in ("switch", "mesh"):
         raise TopologyError(unknown("intra", intra, ["switch", "mesh"]))

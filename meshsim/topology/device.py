@@ -26,13 +26,25 @@ def _checked_name(name: object) -> str:
 
 @dataclass(frozen=True, init=False, repr=False)
 class DeviceType:
-    """A kind of chip. `flops` maps dtype names to FLOP/s; None means not known.
+    """A kind of chip: its data sheet, and the constants of its kernels' times.
 
-    `fit` holds the constants of its kernels' times (docs/kernels.md): `compute.calibrate` makes
-    one, and a mapping sets constants by hand. Without it the device is an ideal roofline.
+    A figure that is left out is not known, which matters only to what needs it.
 
-    >>> DeviceType("toy", memory="16GB", memory_bandwidth="1TB/s", flops={"bfloat16": 1e14}).memory
-    16000000000
+    Args:
+        name: Letters, digits, ".", "-" and spaces, such as "h100".
+        memory: Its capacity, in bytes or as text such as "80GB".
+        memory_bandwidth: The peak, in bytes a second or as text such as "3.35TB/s".
+        flops: The peak dense FLOP/s, by dtype name.
+        fit: Constants to set by hand, by name, with typical values for the rest. Without any the
+            device is an ideal roofline. `compute.calibrate` fits them to measurements.
+
+    Raises:
+        TopologyError: If the name, a rate of FLOP/s or a constant is bad.
+        FormatError: If the memory or its bandwidth cannot be read.
+
+    Example:
+        >>> DeviceType("toy", "16GB", "1TB/s", flops={"bfloat16": 1e14}).memory
+        16000000000
     """
 
     name: str
@@ -98,10 +110,19 @@ DEFAULT_TYPE = DeviceType("cpu")
 
 @dataclass(frozen=True, order=True, init=False, repr=False)
 class Device:
-    """One device: the name of its type, and its rank in its topology.
+    """One device. Devices sort by type, and then by ordinal.
 
-    >>> Device.parse("h100:3") == Device("h100", 3), str(Device())
-    (True, 'cpu:0')
+    Args:
+        type: Its kind of chip, of which only the name is kept. The default is that of the
+            devices of a generic shape.
+        ordinal: Its rank in its topology, not in its host.
+
+    Raises:
+        TopologyError: If the name is not that of a device type, or the ordinal is negative.
+
+    Example:
+        >>> Device.parse("h100:3") == Device("h100", 3), str(Device())
+        (True, 'cpu:0')
     """
 
     type: str
@@ -114,7 +135,17 @@ class Device:
 
     @classmethod
     def parse(cls, text: str) -> "Device":
-        """Read "type:ordinal", or a type alone for ordinal 0."""
+        """Read a device as `str` writes it.
+
+        Args:
+            text: "type:ordinal", or a type alone for ordinal 0.
+
+        Returns:
+            The device that it names.
+
+        Raises:
+            TopologyError: If the text has another form.
+        """
         match = re.fullmatch(r"([^:]+)(?::(\d{1,18}))?", str(text).strip())
         if not match:
             raise TopologyError(f"a device is written like 'h100:3', not {text!r}.")
@@ -128,10 +159,18 @@ class Device:
 
 
 def device_of(*values: object) -> Device | None:
-    """The device of the first value that lives on one, searching lists and tuples too.
+    """Find where some values live.
 
-    >>> device_of(1.0, [None, Device("h100", 3)])
-    Device('h100', 3)
+    Args:
+        *values: Devices, things with a `device` attribute, and lists or tuples of them. Anything
+            else is passed over.
+
+    Returns:
+        The device of the first that lives on one, or None.
+
+    Example:
+        >>> device_of(1.0, [None, Device("h100", 3)])
+        Device('h100', 3)
     """
     found: object
     for value in values:

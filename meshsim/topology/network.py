@@ -25,7 +25,14 @@ MAX_EDGES = 2**24
 
 
 class Link(NamedTuple):
-    """One direction of an edge."""
+    """One direction of an edge.
+
+    Attributes:
+        src: The name of the graph node that it leaves.
+        dst: The name of the one that it enters.
+        kind: "link", "nvlink", "pcie", "network", "ici", or what a graph called it.
+        bandwidth: Bytes a second, in this direction.
+    """
 
     src: Hashable
     dst: Hashable

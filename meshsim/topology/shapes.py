@@ -24,10 +24,24 @@ def switch(
     reduces: bool = False,
     device_type: DeviceType = DEFAULT_TYPE,
 ) -> Topology:
-    """One link from each device to one switch, so a route has two links.
+    """Link each device to one switch, so that a route has two links.
 
-    >>> switch(4).route(0, 3)
-    [0, 'switch', 3]
+    Args:
+        n: The number of devices.
+        bandwidth: Of one link in each direction, in bytes a second or as text such as "50GB/s".
+        latency: Of one link, in seconds or as text such as "1us".
+        reduces: Whether the switch can add, which the `in_switch` algorithm needs.
+        device_type: The chip. The default has no data sheet, so it cannot time kernels.
+
+    Returns:
+        An ideal topology.
+
+    Raises:
+        TopologyError: If `n` is not from 1 to 1,048,576, or a link's figures cannot be read.
+
+    Example:
+        >>> switch(4).route(0, 3)
+        [0, 'switch', 3]
     """
     wiring = Wiring(n, device_type)
     hub = wiring.switches(["switch"], reduces=reduces)
@@ -42,7 +56,24 @@ def fully_connected(
     *,
     device_type: DeviceType = DEFAULT_TYPE,
 ) -> Topology:
-    """A link between each two devices."""
+    """Link each two devices.
+
+    Args:
+        n: The number of devices.
+        bandwidth: Of one link in each direction, in bytes a second or as text such as "50GB/s".
+        latency: Of one link, in seconds or as text such as "1us".
+        device_type: The chip. The default has no data sheet, so it cannot time kernels.
+
+    Returns:
+        An ideal topology.
+
+    Raises:
+        TopologyError: If `n` is not from 1 to 5,793, or a link's figures cannot be read.
+
+    Example:
+        >>> fully_connected(4).route(0, 2)
+        [0, 2]
+    """
     wiring = Wiring(n, device_type)
     connect_all(wiring, wiring.devices, cable(bandwidth, latency))
     return Topology._of(wiring.network(), f"fully_connected({n})")
@@ -57,12 +88,27 @@ def torus(
     kind: str = "link",
     device_type: DeviceType = DEFAULT_TYPE,
 ) -> Topology:
-    """A grid, ranked in row-major order. `wrap` says which axes close into rings.
+    """Link devices in a grid, ranked in row-major order.
 
-    >>> torus((4, 4)).route(0, 7)
-    [0, 4, 7]
+    Args:
+        shape: The number of devices along each axis.
+        wrap: Whether the axes close into rings: one answer for all, or one for each. An axis of
+            two devices has one link either way.
+        bandwidth: Of one link in each direction, in bytes a second or as text such as "50GB/s".
+        latency: Of one link, in seconds or as text such as "1us".
+        kind: What reports call the links, such as "ici".
+        device_type: The chip. The default has no data sheet, so it cannot time kernels.
 
-    An axis of two devices has one link, whether it wraps or not.
+    Returns:
+        An ideal topology, whose routes correct the first coordinate first.
+
+    Raises:
+        TopologyError: If an extent is below 1, `wrap` has another length than `shape`, the grid
+            is too large, or a link's figures cannot be read.
+
+    Example:
+        >>> torus((4, 4)).route(0, 7)
+        [0, 4, 7]
     """
     extents = checked_extents(shape)
     wraps = list(wrap) if isinstance(wrap, Sequence) else [wrap] * len(extents)
@@ -90,7 +136,24 @@ def ring(
     *,
     device_type: DeviceType = DEFAULT_TYPE,
 ) -> Topology:
-    """Each device linked to the next, and the last to the first."""
+    """Link each device to the next, and the last to the first.
+
+    Args:
+        n: The number of devices.
+        bandwidth: Of one link in each direction, in bytes a second or as text such as "50GB/s".
+        latency: Of one link, in seconds or as text such as "1us".
+        device_type: The chip. The default has no data sheet, so it cannot time kernels.
+
+    Returns:
+        An ideal topology.
+
+    Raises:
+        TopologyError: If `n` is not from 1 to 1,048,576, or a link's figures cannot be read.
+
+    Example:
+        >>> ring(8).route(1, 7)
+        [1, 0, 7]
+    """
     closed = torus([device_count(n)], True, bandwidth, latency, device_type=device_type)
     return closed._with(name=f"ring({n})")
 
@@ -102,7 +165,24 @@ def hypercube(
     *,
     device_type: DeviceType = DEFAULT_TYPE,
 ) -> Topology:
-    """2**dimensions devices, linked where their ranks differ in one bit."""
+    """Link the devices whose ranks differ in one bit.
+
+    Args:
+        dimensions: The bits of a rank. There are `2**dimensions` devices.
+        bandwidth: Of one link in each direction, in bytes a second or as text such as "50GB/s".
+        latency: Of one link, in seconds or as text such as "1us".
+        device_type: The chip. The default has no data sheet, so it cannot time kernels.
+
+    Returns:
+        An ideal topology, whose routes correct the highest bit first.
+
+    Raises:
+        TopologyError: If `dimensions` is not from 0 to 20, or a link's figures cannot be read.
+
+    Example:
+        >>> hypercube(3).route(0, 7)
+        [0, 4, 6, 7]
+    """
     extents = [2] * whole_number(dimensions, "a hypercube's dimensions", TopologyError, 0, 20)
     cube = torus(extents or [1], False, bandwidth, latency, device_type=device_type)
     return cube._with(name=f"hypercube({dimensions})")
@@ -119,10 +199,30 @@ def fat_tree(
     reduces: bool = False,
     device_type: DeviceType = DEFAULT_TYPE,
 ) -> Topology:
-    """Devices under leaf switches, each of which is linked to every spine switch.
+    """Put devices under leaf switches, and link each leaf to every spine switch.
 
-    A leaf's bandwidth up is its bandwidth down over `oversubscription`. With `reduces`, the leaves
-    can reduce.
+    Args:
+        n: The number of devices.
+        devices_per_leaf: How many are under each leaf. The last leaf may have fewer.
+        oversubscription: A leaf's bandwidth down over its bandwidth up. At 1 the spines hold
+            nothing up.
+        bandwidth: Of a device's link in each direction, in bytes a second or as text.
+        latency: Of one link, in seconds or as text such as "1us".
+        spines: How many share a leaf's bandwidth up. By default, the fewest whose links are no
+            faster than a device's.
+        reduces: Whether the leaves can add, which the in-switch algorithms need.
+        device_type: The chip. The default has no data sheet, so it cannot time kernels.
+
+    Returns:
+        An ideal topology. With one leaf it has no spines.
+
+    Raises:
+        TopologyError: If a count or the oversubscription is below 1, the network is too large,
+            or a link's figures cannot be read.
+
+    Example:
+        >>> fat_tree(8, devices_per_leaf=4).route(0, 7)
+        [0, 'leaf0', 'spine0', 'leaf1', 7]
     """
     wiring = Wiring(n, device_type)
     link = cable(bandwidth, latency)
@@ -145,7 +245,29 @@ def dragonfly(
     global_latency: Quantity | None = None,
     device_type: DeviceType = DEFAULT_TYPE,
 ) -> Topology:
-    """Groups of fully linked routers, with one global link between each two groups."""
+    """Make groups of fully linked routers, with one global link between each two groups.
+
+    Args:
+        groups: How many there are.
+        routers_per_group: The routers of a group, which take its global links in turn.
+        devices_per_router: The devices that are linked to each router.
+        bandwidth: Of a link within a group in each direction, in bytes a second or as text.
+        latency: Of such a link, in seconds or as text such as "1us".
+        global_bandwidth: Of a link between groups, if it differs from `bandwidth`.
+        global_latency: Of a link between groups, if it differs from `latency`.
+        device_type: The chip. The default has no data sheet, so it cannot time kernels.
+
+    Returns:
+        An ideal topology.
+
+    Raises:
+        TopologyError: If a count is below 1, the network is too large, or a link's figures
+            cannot be read.
+
+    Example:
+        >>> dragonfly(3, routers_per_group=2, devices_per_router=1).route(0, 2)
+        [0, 'router0.0', 'router1.0', 2]
+    """
     groups = device_count(groups, "groups")
     per_group = device_count(routers_per_group, "routers_per_group")
     per_router = device_count(devices_per_router, "devices_per_router")

@@ -31,17 +31,24 @@ if TYPE_CHECKING:
 class Topology:
     """Devices and the links between them. Immutable: each change returns a new topology.
 
-    >>> import networkx as nx
-    >>> graph = nx.path_graph(3)
-    >>> nx.set_edge_attributes(graph, "50GB/s", "bandwidth")
-    >>> Topology(graph).route(0, 2)
-    [0, 1, 2]
+    Args:
+        graph: A networkx graph. An undirected edge is full duplex, and devices are ranked in the
+            graph's node order. Nodes may have `kind`, `host`, `type`, `forwards` and `reduces`.
+            Edges need `bandwidth`, in bytes a second or as text, and may have `latency`, `kind`
+            and `degraded_from`. Other attributes are not read.
+        name: What reports call it. By default it is the graph's name, or "graph".
+        like: For an edited copy of `t.graph`, pass `t` to keep its calibration and routing.
+            Without it the links are ideal.
 
-    An undirected edge is full duplex, and devices are ranked in the graph's node order. Nodes may
-    have `kind`, `host`, `type`, `forwards` and `reduces`; edges need `bandwidth`, and may have
-    `latency` and `kind`. Other attributes are not read.
+    Raises:
+        TopologyError: If an attribute is bad or missing, or two devices have no route.
 
-    For an edited copy of `t.graph`, pass `like=t` to keep the calibration and routing of `t`.
+    Example:
+        >>> import networkx as nx
+        >>> graph = nx.path_graph(3)
+        >>> nx.set_edge_attributes(graph, "50GB/s", "bandwidth")
+        >>> Topology(graph).route(0, 2)
+        [0, 1, 2]
     """
 
     _network: Network
@@ -99,7 +106,11 @@ class Topology:
         return self._calibration
 
     def ideal(self) -> "Topology":
-        """The same network without its calibration."""
+        """Take the calibration off, so that only the links' bandwidths and latencies count.
+
+        Returns:
+            The same network and routing. Its devices keep the constants of their kernels.
+        """
         return self._with(calibration=None)
 
     @property
@@ -123,15 +134,22 @@ class Topology:
         return self._network.host_names
 
     def ranks_on(self, hosts: str | Iterable[Hashable]) -> list[int]:
-        """The devices of some hosts, host after host, for the `ranks` of a mesh or of a plan.
+        """List the devices of some hosts, for the `ranks` of a mesh or of a plan.
 
-        hosts: a list of names, or a host list as Slurm prints it, such as "gpu[01-04,09]".
+        Args:
+            hosts: A list of names, or a host list as Slurm prints it, such as "gpu[01-04,09]".
 
-        Raises TopologyError for a host that is unknown or listed twice.
+        Returns:
+            Their ranks, host after host in the order given.
 
-        >>> from meshsim.topology import cluster
-        >>> cluster(nodes=4, devices_per_node=2).ranks_on([3, 1])
-        [6, 7, 2, 3]
+        Raises:
+            TopologyError: If a host is unknown or listed twice, or there is none.
+            FormatError: If text is not a host list.
+
+        Example:
+            >>> from meshsim.topology import cluster
+            >>> cluster(nodes=4, devices_per_node=2).ranks_on([3, 1])
+            [6, 7, 2, 3]
         """
         return list(devices_on(self._network, hosts).tolist())
 
@@ -141,7 +159,17 @@ class Topology:
         return self._notes
 
     def device_type(self, rank: int) -> DeviceType:
-        """The kind of chip at a rank."""
+        """Look up the kind of chip at a rank.
+
+        Args:
+            rank: From 0 to `size - 1`.
+
+        Returns:
+            Its data sheet, with the constants of its kernels.
+
+        Raises:
+            TopologyError: If there is no such rank.
+        """
         return self._network.device_types[int(self._network.device_type[self._rank(rank)])]
 
     @cached_property
@@ -155,16 +183,37 @@ class Topology:
         return graph
 
     def route(self, src: Hashable, dst: Hashable) -> list[Hashable]:
-        """The graph nodes on the way between two ranks; one path, if the route has several."""
+        """Find the way that a message takes.
+
+        Args:
+            src: The sender: a rank, a `Device`, or a device's name in the graph.
+            dst: The receiver, in the same way.
+
+        Returns:
+            The names of the graph nodes on the way, with both ends. If the route has several
+            paths, this is one of them.
+
+        Raises:
+            TopologyError: If either is not a device of this topology.
+        """
         stops = self._router.stops(pairs_of(self._rank(src), self._rank(dst)))[0].tolist()
         legs = (self._search_router.path(*leg)[1:] for leg in itertools.pairwise(stops))
         path = itertools.chain(stops[:1], *legs)
         return [self._network.names[node] for node in path]
 
     def degrade(self, u: Hashable, v: Hashable, factor: float) -> "Topology":
-        """Multiply the bandwidth between two graph nodes by `factor`.
+        """Slow a link down. Traffic shifts to the paths that tie with it, if there are any.
 
-        Traffic shifts to the paths that tie with it, if there are any.
+        Args:
+            u: The name of a graph node, as `route` gives them.
+            v: That of a neighbour. Every edge between the two is changed.
+            factor: What to multiply their bandwidth by, such as 0.1.
+
+        Returns:
+            The topology with that fault.
+
+        Raises:
+            TopologyError: If no link leads from `u` to `v`, or the factor is not above zero.
         """
         if not (isinstance(factor, numbers.Real) and 0 < float(factor) < math.inf):
             raise TopologyError(
@@ -175,16 +224,42 @@ class Topology:
         return self._with(network=self._network.at_bandwidth(bandwidth, self._network.nominal))
 
     def without_link(self, u: Hashable, v: Hashable) -> "Topology":
-        """Remove every edge between two graph nodes. Traffic finds another way."""
+        """Remove a link. Traffic finds another way.
+
+        Args:
+            u: The name of a graph node, as `route` gives them.
+            v: That of a neighbour. Every edge between the two is removed.
+
+        Returns:
+            The topology with that fault.
+
+        Raises:
+            TopologyError: If no link leads from `u` to `v`, or two devices lose their route.
+
+        Example:
+            >>> from meshsim.topology import ring
+            >>> ring(4).without_link(0, 1).route(0, 1)
+            [0, 3, 2, 1]
+        """
         topology = self._with(network=self._network.with_links(~self._links_between(u, v)))
         topology._require_connected(f"without the link between {u!r} and {v!r}, ")
         return topology
 
     def with_routing(self, mode: str, seed: int = 0, *, pxn: bool | None = None) -> "Topology":
-        """Choose what happens where paths tie: "spread" over all of them, or "hash" to one.
+        """Choose what happens where paths tie.
 
-        With `pxn`, a GPU sends through the NVLink neighbour that is on the target's rail. Left out,
-        that stays as it is: on for machines, and off for shapes and graphs.
+        Args:
+            mode: "spread" shares each pair's bytes among all of them, as topologies do at first.
+                "hash" gives each pair one path, which shows collisions.
+            seed: Of the hash. It is fixed by default, so that results repeat.
+            pxn: Whether a GPU sends through the NVLink neighbour that is on the target's rail.
+                Left out, that stays as it is: on for machines, and off for shapes and graphs.
+
+        Returns:
+            The same network, routed that way.
+
+        Raises:
+            TopologyError: If the mode is unknown, the seed is negative, or `pxn` is no bool.
         """
         if mode not in ("spread", "hash"):
             raise TopologyError(unknown("routing", mode, ["spread", "hash"]))
@@ -196,12 +271,31 @@ class Topology:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write versioned JSON. A file already there is replaced whole, or left as it was."""
+        """Write the network, its routing and its calibration as versioned JSON.
+
+        Args:
+            path: A file that is already there is replaced whole, or left as it was.
+
+        Raises:
+            FormatError: If a node's name has no JSON form, or the file would be past 1 GiB.
+            OSError: If the file cannot be written.
+        """
         storage.save(path, self._parts)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Topology":
-        """Read a file that `save` wrote."""
+        """Read a topology back.
+
+        Args:
+            path: A file that `save` wrote, in this version of meshsim or an earlier one.
+
+        Returns:
+            The topology that was saved.
+
+        Raises:
+            FormatError: If the file is missing, malformed, or of a newer format.
+            TopologyError: If two of its devices have no route.
+        """
         topology = cls._of(*storage.load(path))
         topology._require_connected()
         return topology

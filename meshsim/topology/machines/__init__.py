@@ -20,7 +20,15 @@ _FOLDER = Path(__file__).parent
 
 
 def machine_names() -> list[str]:
-    """The names that `hardware` knows."""
+    """List the built-in machines.
+
+    Returns:
+        The names that `hardware` knows, in alphabetical order.
+
+    Example:
+        >>> "dgx-h100" in machine_names()
+        True
+    """
     return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
 
 
@@ -62,18 +70,39 @@ def hardware(
     fabric: str | None = None,
     tiers: Tiers | None = None,
 ) -> Topology:
-    """A real machine by name, or your own from a YAML file. TPUs take `shape` alone.
+    """Build a real machine, with the calibration of its library.
 
-    >>> hardware("dgx-h100", nodes=2).devices[9]
-    Device('h100', 9)
+    What is left out is as the machine's file has it. TPUs are sized by `shape` alone.
 
-    `devices_per_node` uses the first so many devices of each node, each with its nearest NIC.
-    `device` takes the place of the machine's own device type, with its own constants or none.
-    `fabric` is "infiniband", "roce", "efa" or "slingshot", and sets that part of the calibration.
+    Args:
+        name: One of `topology.machine_names()`, or the path of your own YAML file.
+        nodes: The number of hosts.
+        devices_per_node: Keeps the first so many devices of each node, each with its nearest NIC.
+        nics_per_node: The NICs of a whole node. Neighbouring devices share one if there are few.
+        nic_bandwidth: Of one NIC in each direction, in bytes a second or as text such as
+            "400Gb/s". One above the PCIe slot's raises the slot's too.
+        oversubscription: A leaf switch's bandwidth down over its bandwidth up. At 1 the spines
+            hold nothing up.
+        shape: The extents of a TPU slice, which is the smallest by default.
+        device: A chip in place of the machine's own, with its own constants or none.
+        fabric: "infiniband", "roce", "efa" or "slingshot". It sets that part of the calibration,
+            and leaves the wiring as it is.
+        tiers: A list of `(nodes below a switch, oversubscription[, latency])`, leaves first. The
+            last two are of the way up from those switches, and the latency is from one of them
+            to another. So `[(32, 1), (256, 8, "1ms")]` has sites of 256 nodes that are 1 ms
+            apart, joined at 8:1.
 
-    `tiers` lists `(nodes below a switch, oversubscription[, latency])`, leaves first. The last two
-    are of the way up from those switches, and the latency is from one of them to another. So
-    `[(32, 1), (256, 8, "1ms")]` has sites of 256 nodes that are 1 ms apart, joined at 8:1.
+    Returns:
+        A topology, ranked node after node. That of a file with neither `like` nor a fabric has no
+        calibration.
+
+    Raises:
+        TopologyError: If the name is unknown, or an argument is bad or does not suit the machine.
+        FormatError: If the file is missing or malformed.
+
+    Example:
+        >>> hardware("dgx-h100", nodes=2).devices[9]
+        Device('h100', 9)
     """
     design = machine(name)
     if device is not None:
