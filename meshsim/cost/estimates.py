@@ -25,7 +25,14 @@ from meshsim.units import Quantity, format_bandwidth, format_size, format_time, 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
-    """A prediction, in seconds and bytes. `nbytes`, `algbw` and `busbw` are as in nccl-tests."""
+    """The predicted time of one collective, as `estimate` returns it.
+
+    Print it for a summary, or call `explain` to see the other algorithms too.
+
+    Attributes:
+        nbytes: The size of the buffer in bytes, counted as nccl-tests counts it. A barrier's is 0.
+        time: The predicted seconds until the last device is done.
+    """
 
     nbytes: int
     time: float
@@ -37,15 +44,17 @@ class Estimate:
 
     @property
     def collective(self) -> str:
+        """The name of what was priced, such as "all_reduce"."""
         return self._goal.collective
 
     @property
     def algorithm(self) -> str:
+        """The name of the algorithm that was priced. With "auto", it is the one that won."""
         return self._option.algorithm
 
     @property
     def algbw(self) -> float:
-        """The size over the time. It is infinite if there are bytes and nothing has to move."""
+        """Bytes a second, as in nccl-tests: `nbytes / time`. It is infinite if nothing moves."""
         return self.nbytes / self.time if self.time else math.inf if self.nbytes else 0.0
 
     @property
@@ -56,24 +65,25 @@ class Estimate:
 
     @property
     def latency_term(self) -> float:
-        """The part of the time that does not grow with the size."""
+        """The seconds that do not grow with the size."""
         return self._option.price.latency(self.nbytes, self._cut)
 
     @property
     def bandwidth_term(self) -> float:
-        """The rest of the time."""
+        """The rest of the seconds, which do."""
         return self.time - self.latency_term
 
     @property
     def lower_bound(self) -> float:
-        """A time that no algorithm can beat on this topology."""
+        """The seconds that no algorithm can beat on this topology."""
         return self._bound.seconds_per_byte * self.nbytes
 
     @property
     def interval(self) -> tuple[float, float]:
-        """(low, high): where 80% of real runs on such a machine fall. Ideal links have no spread.
+        """The seconds, low and high, between which 80% of real runs on such a machine fall.
 
-        It comes from the errors on published runs that were left out of the fit.
+        It comes from the errors on published runs that were left out of the fit. On ideal links,
+        both ends are `time`.
         """
         return self._interval_by(factors_for(self._goal, self._placement, self.algorithm))
 
@@ -129,7 +139,11 @@ class Estimate:
         return remember(placement.memo, (goal, Bound), lambda: lower_bound(goal, placement))
 
     def explain(self) -> str:
-        """Where the time goes, what limits it, and how the other algorithms fared."""
+        """Say where the time goes, what limits it, and how the other algorithms fared.
+
+        Returns:
+            Lines of text, to print.
+        """
         lines = [str(self)]
         others = [each for each in self._alternatives.options if each is not self._option]
         times = sorted((each.price.by_cut(self.nbytes).min(), each.label) for each in others)
@@ -211,12 +225,33 @@ def estimate(
 ) -> Estimate:
     """Predict the time of a collective on a topology, or along an axis of a mesh.
 
-    >>> from meshsim.topology import switch
-    >>> e = estimate("all_gather", "4GB", switch(4, "100GB/s", latency=0), algorithm="ring")
-    >>> round(e.time, 9), e.algorithm
-    (0.03, 'ring')
+    All groups along the axis run at once, and share links.
 
-    All groups along the axis run at once, and share links. `pairs` is for `permute`.
+    Args:
+        collective: Its name, such as "all_reduce", "all_gather" or "all_to_all".
+        nbytes: The size of the buffer, in bytes or as text such as "1GiB". As in nccl-tests, that
+            is the whole array: an all-gather's output, and a reduce-scatter's input.
+        on: A topology, all of whose devices form one group, or a mesh.
+        axis: The axis of the mesh, or a tuple of them, that each group lies along. None takes all.
+        algorithm: A name from `algorithms`, or a Schedule. "auto" takes the fastest that the
+            machine's library offers.
+        root: The position in the group of the device that a rooted collective starts or ends at.
+        pairs: For "permute", each source and its destination, as positions in the group.
+
+    Returns:
+        The predicted time, with what limits it and what it rests on.
+
+    Raises:
+        ScheduleError: If the collective, algorithm, root or pairs are unknown or do not suit the
+            group.
+        ShardingError: If `on` is no topology or mesh, or has no such axis.
+        FormatError: If `nbytes` is no size.
+
+    Example:
+        >>> from meshsim.topology import switch
+        >>> e = estimate("all_gather", "4GB", switch(4, "100GB/s", latency=0), algorithm="ring")
+        >>> round(e.time, 9), e.algorithm
+        (0.03, 'ring')
     """
     placement = place(on, axis)
     goal = Goal.checked(collective, placement.ranks, root, pairs)

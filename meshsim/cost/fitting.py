@@ -89,12 +89,29 @@ def _irrelevant(topology: Topology, candidates: Candidates) -> set[str]:
 def calibrate(
     topology: Topology, measurements: Iterable[Measurement], *, progress: bool = True
 ) -> Topology:
-    """A copy of the topology, with a calibration fitted to the measurements.
+    """Fit a topology's calibration to measured times.
 
-    A smaller run is placed on the topology's first nodes. The fit starts from the topology's own
-    calibration if it has one. The result's `calibration` gives the error before and after, and
-    prints which parameters the measurements could not fix, and what to measure next. A fit of
-    over a second shows its progress, unless `progress` is false.
+    The fit starts from the topology's own calibration if it has one.
+
+    Args:
+        topology: The machine that was measured. A smaller run is placed on its first nodes.
+        measurements: The runs, as `formats` reads them from the output of nccl-tests.
+        progress: Whether a fit of over a second shows how far it has come.
+
+    Returns:
+        A copy of the topology. Its `calibration` gives the error before and after, and prints which
+        parameters the measurements could not fix, and what to measure next.
+
+    Raises:
+        TopologyError: If there is no measurement, or one ran on a single device or on more than the
+            topology has.
+
+    Example:
+        >>> from meshsim import hardware
+        >>> run = Measurement("all_reduce", nodes=1, devices_per_node=8, nbytes="1GB", time="5ms")
+        >>> fitted = calibrate(hardware("dgx-h100"), [run], progress=False).calibration
+        >>> fitted.error_after < fitted.error_before
+        True
     """
     if not isinstance(topology, Topology):
         raise TopologyError(f"calibrate takes a Topology first, not {topology!r}.")

@@ -11,12 +11,25 @@ from meshsim.units import Quantity, parse_size, parse_time
 
 @dataclass(frozen=True, init=False)
 class Measurement:
-    """One row of nccl-tests. `algorithm` is "auto" unless the run forced one.
+    """The time that one collective took on real hardware: a row of nccl-tests.
 
-    >>> Measurement("all_reduce", nodes=2, devices_per_node=8, nbytes="1M", time="96us").time
-    9.6e-05
+    Args:
+        collective: Its name, such as "all_reduce".
+        nodes: How many hosts took part.
+        devices_per_node: How many devices of each took part.
+        nbytes: The size that nccl-tests prints, in bytes or as text such as "1GiB".
+        time: In seconds, or as text such as "96us".
+        algorithm: The one that the run forced. "auto" means that the library chose.
+        source: Names the run. Measurements with the same source share its quirks, so a fit weighs
+            them together.
 
-    Measurements with the same `source` share their run's quirks, so a fit weighs them together.
+    Raises:
+        FormatError: If a count, the size or the time is out of range. The time must be above zero.
+        ScheduleError: If the collective or the algorithm is unknown.
+
+    Example:
+        >>> Measurement("all_reduce", nodes=2, devices_per_node=8, nbytes="1M", time="96us").time
+        9.6e-05
     """
 
     collective: str

@@ -16,13 +16,17 @@ _SCALED_TOGETHER = 32  # below 8 bits, so many weights share a scale of one byte
 
 @dataclass(frozen=True)
 class Memory(Amounts):
-    """Bytes by kind, as attributes and as a mapping. Their sum is `total`.
+    """The bytes that a serving device holds, by kind, as attributes and as a mapping.
 
-    >>> Memory(weights=5, kv_cache=3, workspace=1).total
-    9
+    Attributes:
+        weights: The device's share of the parameters.
+        kv_cache: The keys and values of every request at its full length, and the states of linear
+            attention.
+        workspace: The activations of a prefill, and the engine's overhead.
 
-    `kv_cache` has every request at its full length, and the states of linear attention.
-    `workspace` has the activations of a prefill, and the engine's overhead.
+    Example:
+        >>> Memory(weights=5, kv_cache=3, workspace=1).total
+        9
     """
 
     weights: int

@@ -44,9 +44,13 @@ class Limits(NamedTuple):
 class Ranking(Tabular, Sequence[Serving]):
     """The points that fit and meet the limits, by most tokens a second for each GPU.
 
-    It displays and converts like a `Table`. If it is empty, `closest` is the point that misses the
-    limits by least or, if none fits, that needs the least memory. `considered` counts the points
-    that were priced, and `interrupted` says whether Ctrl-C stopped the search.
+    It is a sequence of `Serving`, and it displays and converts like a `Table`.
+
+    Attributes:
+        closest: If it is empty, the point that misses the limits by least or, if none fits, the one
+            that needs the least memory. Otherwise None.
+        considered: How many points were priced.
+        interrupted: Whether Ctrl-C stopped the search.
     """
 
     _service: Service
@@ -71,7 +75,11 @@ class Ranking(Tabular, Sequence[Serving]):
         return _COLUMNS
 
     def to_records(self) -> list[Record]:
-        """A new dict for each point, in seconds and bytes."""
+        """List the points as plain data.
+
+        Returns:
+            A new dict for each point, with the keys of `columns`, in seconds and bytes.
+        """
         return [record_of(point) for point in self._points]
 
     def __len__(self) -> int:

@@ -45,20 +45,40 @@ def search(
     progress: bool = True,
     **given: Any,
 ) -> Ranking:
-    """The plans and concurrencies that fit and meet the limits, most tokens for each GPU first.
+    """Find the plans and concurrencies that serve the most tokens for each GPU, within limits.
 
-    >>> from meshsim import hardware
-    >>> found = search("llama3-70b", hardware("dgx-h100"), 1024, 1024, tpot="25ms", pp=1)
-    >>> found[0].fits, found[0].tpot <= 0.025
-    (True, True)
+    Each plan has as many replicas as the topology has room for. Ctrl-C returns what has been found.
 
-    ttft, tpot: the longest that may be, in seconds or as text such as "50ms". None is no limit.
-    executor: runs the plans, as in `sweep`.
-    concurrency: a value or a list to try, in place of the search's own.
-    given: dp, tp, pp, ep or expert_tp as a keyword fixes it or, with a list, gives those to try.
+    Args:
+        model: A Transformer, or anything that `model` takes.
+        topology: The cluster.
+        input_len: The tokens of each request's prompt.
+        output_len: The tokens of each answer.
+        ttft: The longest time to the first token, in seconds or as text such as "2s". None is no
+            limit.
+        tpot: The same for each later token.
+        executor: Runs the plans, as in `sweep`. None runs them in this thread.
+        dtype: That of the weights, as for `serve`.
+        kv_dtype: That of the cache, as for `serve`.
+        software: The engine, as for `serve`.
+        concurrency: The requests in flight, or a list of such numbers to try. With None, they
+            double until memory or a limit stops that, and the search then closes in.
+        progress: Whether a long search shows how far it has come.
+        **given: `dp`, `tp`, `pp`, `ep` or `expert_tp`. A value fixes it, and a list gives those to
+            try.
 
-    The rest are as for `serve`. Each plan has as many replicas as the topology has room for.
-    Ctrl-C returns what has been found. Raises ShardingError if no plan makes sense.
+    Returns:
+        The points that fit and meet the limits, most tokens a second for each GPU first.
+
+    Raises:
+        ShardingError: If no plan makes sense, or a keyword is unknown.
+        FormatError: If a limit is no time above zero.
+
+    Example:
+        >>> from meshsim import hardware
+        >>> found = search("llama3-70b", hardware("dgx-h100"), 1024, 1024, tpot="25ms", pp=1)
+        >>> found[0].fits, found[0].tpot <= 0.025
+        (True, True)
     """
     service = service_of(model, topology, input_len, output_len, dtype, kv_dtype, software)
     limits = Limits(_limit(ttft, "ttft"), _limit(tpot, "tpot"))

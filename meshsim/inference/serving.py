@@ -27,12 +27,15 @@ LIMITS = ("weights", "cache", "arithmetic", "communication")
 
 @dataclass(frozen=True, repr=False)
 class Serving:
-    """A prediction of a steady state, with `concurrency` requests in flight on all the devices.
+    """The predicted steady state of serving under one plan, as `serve` returns it.
 
-    ttft: the seconds to a request's first token.
-    tpot: those to each later one, the other requests' prefills included.
-    tokens_per_second: the output tokens of all the devices together.
-    memory: that of the fullest device.
+    Attributes:
+        plan: How the model is split over the devices that decode.
+        concurrency: The requests in flight on all the devices together.
+        ttft: The seconds to a request's first token.
+        tpot: The seconds to each later one, the other requests' prefills included.
+        tokens_per_second: The output tokens of all the devices together.
+        memory: That of the fullest device.
     """
 
     plan: Parallelism
@@ -49,10 +52,12 @@ class Serving:
 
     @property
     def model(self) -> Transformer:
+        """The model that is served."""
         return self._service.model
 
     @property
     def software(self) -> Software:
+        """The engine that it was predicted for."""
         return self._service.software
 
     @property
@@ -63,11 +68,12 @@ class Serving:
 
     @property
     def tokens_per_second_per_gpu(self) -> float:
+        """The output tokens of all the devices, over the number of `devices`."""
         return self.tokens_per_second / self.devices
 
     @property
     def tokens_per_second_per_user(self) -> float:
-        """Once its tokens have begun."""
+        """How fast one answer arrives, once its tokens have begun."""
         return 1 / self.tpot
 
     @property
@@ -77,6 +83,7 @@ class Serving:
 
     @property
     def fits(self) -> bool:
+        """Whether the fullest device has room for all that it must hold."""
         return self.memory.total <= self.capacity
 
     @property
@@ -131,7 +138,11 @@ class Serving:
         return reports.basis(self._loop, self.plan)
 
     def explain(self) -> str:
-        """Where the time and the memory go."""
+        """Say where the time and the memory go.
+
+        Returns:
+            Lines of text, to print.
+        """
         separate = self._loop.separate
         step = self.decode.time
         where = f"on {self.plan.devices:,} of {self._service.topology.size:,} devices"
@@ -196,21 +207,41 @@ def serve(
 ) -> Serving:
     """Predict the steady state of serving `concurrency` requests at once.
 
-    >>> from meshsim import hardware
-    >>> s = serve("llama3-70b", Parallelism(tp=4), hardware("dgx-h100"), 1024, 1024, concurrency=8)
-    >>> s.fits, s.bound, s.memory.kv_cache == 8 * 2048 * 80 * 2 * 2 * 128 * 2
-    (True, 'weights', True)
+    A point that does not fit in memory is still priced.
 
-    plan: its dp, tp, pp, ep, expert_tp and order. The other fields are for training.
-    input_len, output_len: the tokens of each request's prompt, and of its answer.
-    dtype: that of the weights. Below 8 bits, a model with experts has only those in it.
-    kv_dtype: that of the cache. None is float8 where `dtype` has 8 bits or fewer, else `dtype`.
-    software: a Software, or "trtllm", "vllm" or "sglang". None is "vllm".
-    prefill_plan: if given, further devices prefill under it, and send each cache over the network.
-    ranks: a device for each place in the plan's mesh, and then in that of `prefill_plan`.
+    Args:
+        model: A Transformer, or anything that `model` takes.
+        plan: Serving reads its `dp`, `tp`, `pp`, `ep`, `expert_tp` and `order`. The other fields
+            are for training.
+        topology: The cluster.
+        input_len: The tokens of each request's prompt.
+        output_len: The tokens of each answer.
+        concurrency: The requests in flight on all the devices together.
+        dtype: That of the weights. Below 8 bits, a model with experts has only those in it.
+        kv_dtype: That of the cache. None is float8 where `dtype` has 8 bits or fewer, and otherwise
+            `dtype`.
+        software: A Software, or "trtllm", "vllm" or "sglang". None is "vllm".
+        prefill_plan: If given, further devices prefill under it, and send each cache over the
+            network. With None, the same devices prefill and decode.
+        ranks: A device for each place in the plan's mesh, and then in that of `prefill_plan`. With
+            None, the plan takes the first devices that suit it.
 
-    A point that does not fit in memory is still priced. A plan that makes no sense raises
-    ShardingError, with the nearest that does.
+    Returns:
+        The latencies, the throughput and the memory, with the traces that they come from.
+
+    Raises:
+        ShardingError: If the plan makes no sense for the model or the cluster. It names the nearest
+            that does.
+        TopologyError: If the devices do not state their memory, its bandwidth and their FLOP/s.
+        FormatError: If the model cannot be found or read.
+        WorkloadError: If a dtype is unknown.
+
+    Example:
+        >>> from meshsim import hardware
+        >>> node = hardware("dgx-h100")
+        >>> s = serve("llama3-70b", Parallelism(tp=4), node, 1024, 1024, concurrency=8)
+        >>> s.fits, s.bound, s.memory.kv_cache == 8 * 2048 * 80 * 2 * 2 * 128 * 2
+        (True, 'weights', True)
     """
     service = service_of(model, topology, input_len, output_len, dtype, kv_dtype, software)
     concurrency = whole_number(concurrency, "concurrency", ShardingError, 1, MAX_CONCURRENCY)

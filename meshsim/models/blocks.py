@@ -41,20 +41,30 @@ class _Block:
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedAttention(_Block):
-    """Groups of `heads` share each of `kv_heads`. With as many of both, it is the original.
+    """Attention in which groups of heads share their keys and values.
 
-    >>> GroupedAttention(window=128).mean_keys(4096) < GroupedAttention().mean_keys(4096) == 2048
-    True
+    With as many `kv_heads` as `heads`, it is the original multi-head attention.
 
-    window: the most keys that a query sees, or 0 for all that come before it.
-    chunked: whether the window stands still, so that a query sees only its own chunk of that size.
-    bias, output_bias: of the queries, keys and values; and of the projection that follows.
-    norms: the parameters of the norms on queries and keys, or 0 if there are none.
-    gate: whether a second projection, as wide as the queries, scales the result.
-    values_are_keys: whether one matrix makes both.
-    sinks: whether each head has a learned score that belongs to no key.
+    Args:
+        heads: The heads of queries. 0 is the model's.
+        kv_heads: The heads of keys and values. 0 is the model's.
+        head_dim: The width of one head. 0 is the model's.
+        window: The most keys that a query sees, or 0 for all that come before it.
+        chunked: Whether the window stands still, so that a query sees only its own chunk of that
+            size.
+        bias: Whether the queries, keys and values have one. None is as in the model.
+        output_bias: Whether the projection out of the heads has one. None is as in the model.
+        norms: The parameters of the norms on queries and keys, or 0 if there are none.
+        gate: Whether a second projection, as wide as the queries, scales the result.
+        values_are_keys: Whether one matrix makes both.
+        sinks: Whether each head has a learned score that belongs to no key.
 
-    Raises ShardingError for a size that is no whole number.
+    Raises:
+        ShardingError: If a size is no whole number.
+
+    Example:
+        >>> GroupedAttention().mean_keys(4096), GroupedAttention(window=128).mean_keys(4096)
+        (2048.0, 126.0)
     """
 
     heads: int = 0
@@ -70,22 +80,51 @@ class GroupedAttention(_Block):
     sinks: bool = False
 
     def local_kv_heads(self, tp: int) -> int:
-        """Those of one device. With more devices than heads, several keep a copy of each."""
+        """Count the key-value heads of one device.
+
+        Args:
+            tp: The devices that share the block.
+
+        Returns:
+            At least 1: with more devices than heads, several keep a copy of each.
+        """
         return max(1, self.kv_heads // tp)
 
     def matrices(self, hidden: int, tp: int) -> tuple[Matrix, ...]:
-        """Into the heads, and out of them."""
+        """List the weights of one device.
+
+        Args:
+            hidden: The width of the model.
+            tp: The devices that share the block.
+
+        Returns:
+            The matrix into the heads, and the one out of them.
+        """
         queries = self.heads // tp * self.head_dim
         keys = self.local_kv_heads(tp) * self.head_dim
         made = queries * (1 + self.gate) + keys * (2 - self.values_are_keys)
         return Matrix(hidden, made, self.bias), Matrix(queries, hidden, self.output_bias)
 
     def vectors(self, tp: int) -> int:
-        """Its parameters outside the matrices."""
+        """Count the parameters of one device that are outside the matrices.
+
+        Args:
+            tp: The devices that share the block.
+
+        Returns:
+            Those of the norms and the sinks.
+        """
         return self.norms + self.sinks * self.heads // tp
 
     def mean_keys(self, seq: int) -> float:
-        """How many keys the causal mask and the window leave to the average query."""
+        """Count the keys that the causal mask and the window leave to a query.
+
+        Args:
+            seq: The tokens of a sequence.
+
+        Returns:
+            The mean over its queries.
+        """
         reach = min(seq, self.window or seq)
         if self.chunked:
             chunks, rest = divmod(seq, reach)
@@ -93,7 +132,15 @@ class GroupedAttention(_Block):
         return reach - reach**2 / (2 * seq)
 
     def mixing(self, seq: int, causal: bool) -> float:
-        """The multiplications for one token that involve no weights."""
+        """Count the multiplications for one token that involve no weights.
+
+        Args:
+            seq: The tokens of a sequence.
+            causal: Whether only the scores that the mask leaves count.
+
+        Returns:
+            Those of its scores, and of their product with the values.
+        """
         keys = self.mean_keys(seq) if causal else min(seq, self.window or seq)
         return 2 * self.heads * self.head_dim * keys
 
@@ -102,16 +149,24 @@ class GroupedAttention(_Block):
 class LatentAttention(_Block):
     """DeepSeek's MLA: the keys and values of all heads are made from one short vector.
 
-    >>> block = LatentAttention(heads=128, kv_rank=512, key_dim=128, rope_dim=64, value_dim=128)
-    >>> block.matrices(7168, tp=8)[0].outputs  # what is cached for a token
-    576
+    Args:
+        heads: How many there are. 0 is the model's.
+        kv_rank: The length of that vector.
+        query_rank: The length of the like for queries, or 0 if they are made directly.
+        key_dim: The width of one head's key.
+        rope_dim: The width of a further part of the key, which holds its position and which all
+            heads share.
+        value_dim: The width of one head's value.
+        bias: Whether the projections into the short vectors, and out of the heads, have one. None
+            is as in the model.
 
-    kv_rank, query_rank: the length of that vector, and of the like for queries, or 0 for none.
-    key_dim, value_dim: of one head.
-    rope_dim: of the further part of a key that holds its position, and that all heads share.
-    bias: of the projections into those vectors, and out of the heads.
+    Raises:
+        ShardingError: If a size is no whole number.
 
-    Raises ShardingError for a size that is no whole number.
+    Example:
+        >>> block = LatentAttention(heads=128, kv_rank=512, key_dim=128, rope_dim=64, value_dim=128)
+        >>> block.matrices(7168, tp=8)[0].outputs  # what is cached for a token
+        576
     """
 
     heads: int = 0
@@ -123,7 +178,16 @@ class LatentAttention(_Block):
     bias: bool | None = None
 
     def matrices(self, hidden: int, tp: int) -> tuple[Matrix, ...]:
-        """Down to the short vectors, up to queries, up to keys and values, and out of the heads."""
+        """List the weights of one device.
+
+        Args:
+            hidden: The width of the model.
+            tp: The devices that share the block.
+
+        Returns:
+            The matrices down to the short vectors, up to queries, up to keys and values, and out of
+            the heads.
+        """
         heads = self.heads // tp
         return (
             Matrix(hidden, self.query_rank + self.kv_rank + self.rope_dim, self.bias, split=False),
@@ -133,7 +197,14 @@ class LatentAttention(_Block):
         )
 
     def vectors(self, tp: int) -> int:
-        """Its parameters outside the matrices."""
+        """Count the parameters of one device that are outside the matrices.
+
+        Args:
+            tp: The devices that share the block.
+
+        Returns:
+            Those of the norms on the short vectors, which each device holds whole.
+        """
         return self.query_rank + self.kv_rank
 
     @property
@@ -142,7 +213,15 @@ class LatentAttention(_Block):
         return (self.key_dim + self.rope_dim + self.value_dim + 1) // 2
 
     def mixing(self, seq: int, causal: bool) -> float:
-        """The multiplications for one token that involve no weights."""
+        """Count the multiplications for one token that involve no weights.
+
+        Args:
+            seq: The tokens of a sequence.
+            causal: Whether only the scores that the mask leaves count.
+
+        Returns:
+            Those of its scores, and of their product with the values.
+        """
         return self.heads * self.head_dim * seq * (1 if causal else 2)
 
 
@@ -150,13 +229,19 @@ class LatentAttention(_Block):
 class LinearAttention(_Block):
     """Gated DeltaNet: in place of a cache, each head keeps a matrix of key_dim x value_dim.
 
-    >>> LinearAttention(key_heads=16, heads=32, key_dim=128, value_dim=128).state(tp=1)
-    524288
+    Args:
+        heads: The heads of values. 0 is the model's.
+        key_heads: The heads of keys and queries, which groups of `heads` share.
+        key_dim: The width of one key.
+        value_dim: The width of one value.
+        taps: The tokens that its convolution spans. The default is Qwen3-Next's.
 
-    heads, key_heads: of values; and of keys and queries, which groups of them share.
-    taps: the tokens that its convolution spans.
+    Raises:
+        ShardingError: If a size is no whole number.
 
-    Raises ShardingError for a size that is no whole number.
+    Example:
+        >>> LinearAttention(key_heads=16, heads=32, key_dim=128, value_dim=128).state(tp=1)
+        524288
     """
 
     heads: int = 0
@@ -166,36 +251,82 @@ class LinearAttention(_Block):
     taps: int = 4
 
     def channels(self, tp: int) -> int:
-        """The queries, keys and values of a token, which go through the convolution."""
+        """Count the numbers of a token that go through the convolution.
+
+        Args:
+            tp: The devices that share the block.
+
+        Returns:
+            One device's share of the queries, keys and values.
+        """
         return (2 * self.key_heads * self.key_dim + self.heads * self.value_dim) // tp
 
     def state(self, tp: int) -> int:
-        """The numbers in the matrices of one sequence."""
+        """Count the numbers that stand in for the cache of one sequence.
+
+        Args:
+            tp: The devices that share the block.
+
+        Returns:
+            The elements of the matrices of one device's heads.
+        """
         return self.heads // tp * self.key_dim * self.value_dim
 
     def matrices(self, hidden: int, tp: int) -> tuple[Matrix, ...]:
-        """Into the channels, a gate and two rates for each head; and out of the heads."""
+        """List the weights of one device.
+
+        Args:
+            hidden: The width of the model.
+            tp: The devices that share the block.
+
+        Returns:
+            The matrix into the channels, a gate and two rates for each head; and the one out of the
+            heads.
+        """
         values = self.heads // tp * self.value_dim
         made = self.channels(tp) + values + 2 * self.heads // tp
         return Matrix(hidden, made), Matrix(values, hidden)
 
     def vectors(self, tp: int) -> int:
-        """Its parameters outside the matrices."""
+        """Count the parameters of one device that are outside the matrices.
+
+        Args:
+            tp: The devices that share the block.
+
+        Returns:
+            Those of the convolution, the rates and the norm.
+        """
         return self.taps * self.channels(tp) + 2 * self.heads // tp + self.value_dim
 
     def mixing(self, seq: int, causal: bool) -> float:
-        """A token reads the state with its key, corrects it, and reads it with its query."""
+        """Count the multiplications for one token that involve no weights.
+
+        Args:
+            seq: The tokens of a sequence.
+            causal: Whether only the scores that the mask leaves count.
+
+        Returns:
+            Three for each element of the state, whatever the arguments: a token reads the state
+            with its key, corrects it, and reads it with its query.
+        """
         return 3 * self.state(1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLP(_Block):
-    """A dense MLP of some `width`. If it is `gated`, as SwiGLU is, it has a third matrix.
+    """A dense MLP, which every token goes through.
 
-    >>> [each.outputs for each in MLP(width=1024, gated=True).matrices(256, tp=2)]
-    [1024, 256]
+    Args:
+        width: That of its inner layer. 0 is the model's `ffn`.
+        gated: Whether it has a third matrix, as SwiGLU does. None is as in the model.
+        bias: Whether its matrices have one. None is as in the model.
 
-    Raises ShardingError for a size that is no whole number.
+    Raises:
+        ShardingError: If a size is no whole number.
+
+    Example:
+        >>> [each.outputs for each in MLP(width=1024, gated=True).matrices(256, tp=2)]
+        [1024, 256]
     """
 
     width: int = 0
@@ -203,7 +334,15 @@ class MLP(_Block):
     bias: bool | None = None
 
     def matrices(self, hidden: int, tp: int) -> tuple[Matrix, ...]:
-        """Up, with the gate beside it, and down."""
+        """List the weights of one device.
+
+        Args:
+            hidden: The width of the model.
+            tp: The devices that share the block.
+
+        Returns:
+            The matrix up, with the gate beside it, and the one down.
+        """
         width = self.width // tp
         up = Matrix(hidden, width * (2 if self.gated else 1), self.bias)
         return up, Matrix(width, hidden, self.bias)
@@ -211,16 +350,25 @@ class MLP(_Block):
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(_Block):
-    """`count` MLPs of some `width`, of which a router sends each token to `top_k`.
+    """Many MLPs, of which a router sends each token to a few.
 
-    >>> Experts(count=256, top_k=8, width=2048, shared_width=2048).shared.width
-    2048
+    Args:
+        count: How many there are. 0 is the model's `experts`.
+        top_k: How many of them a token goes to. 0 is the model's.
+        width: That of one expert's inner layer. 0 is the model's `ffn`.
+        gated: Whether each has a third matrix, as SwiGLU does. None is as in the model.
+        bias: Whether their matrices have one. None is as in the model.
+        shared_width: That of a further MLP which every token goes through, or 0 for none.
+        groups: How many equal groups the experts come in.
+        top_groups: How many of those groups one token's experts may lie in.
+        router_vectors: The parameters of the router and the gates, outside its matrix.
 
-    shared_width: that of a further MLP which every token goes through, or 0 for none.
-    groups, top_groups: experts come in so many groups, and a token's all lie in so many of them.
-    router_vectors: the parameters of the router and the gates, outside its matrix.
+    Raises:
+        ShardingError: If a size is no whole number.
 
-    Raises ShardingError for a size that is no whole number.
+    Example:
+        >>> Experts(count=256, top_k=8, width=2048, shared_width=2048).shared.width
+        2048
     """
 
     count: int = 0
@@ -244,7 +392,15 @@ class Experts(_Block):
         return MLP(width=self.shared_width, gated=self.gated, bias=self.bias)
 
     def matrices(self, hidden: int, tp: int) -> tuple[Matrix, ...]:
-        """Those that every token meets: the router's, and the shared MLP's."""
+        """List the weights of one device that every token meets.
+
+        Args:
+            hidden: The width of the model.
+            tp: The devices that share the block.
+
+        Returns:
+            The router's matrix, and then those of the shared MLP if there is one.
+        """
         router = Matrix(hidden, self.count, split=False)
         return router, *(self.shared.matrices(hidden, tp) if self.shared_width else ())
 
@@ -254,12 +410,20 @@ AttentionBlock: TypeAlias = GroupedAttention | LatentAttention | LinearAttention
 
 @dataclass(frozen=True)
 class Layer:
-    """A block of attention and then an MLP, with `norms` norms as wide as the model around them.
+    """One layer of a transformer: a block of attention, and then an MLP.
 
-    >>> Layer(GroupedAttention(window=1024), norms=4).mlp == MLP()
-    True
+    Args:
+        attention: Its first block. The default takes all its sizes from the model.
+        mlp: Its second block, which is dense or of experts.
+        norms: How many norms as wide as the model it has: one before each block, or also one after
+            each, as in Gemma.
 
-    Raises ShardingError for a block of the wrong kind.
+    Raises:
+        ShardingError: If a block is of the wrong kind, or `norms` is not from 2 to 64.
+
+    Example:
+        >>> Layer(GroupedAttention(window=1024), norms=4).mlp == MLP()
+        True
     """
 
     attention: AttentionBlock = GroupedAttention()

@@ -39,18 +39,37 @@ _NAMED = (
 
 
 def model_names() -> list[str]:
-    """The names that `model` knows."""
+    """List the models that are built in.
+
+    Returns:
+        The names that `model` knows.
+
+    Example:
+        >>> "llama3-70b" in model_names()
+        True
+    """
     return [each.name for each in _NAMED]
 
 
 def model(source: ModelLike) -> Transformer:
-    """A model by name, or from a Hugging Face config: a file, its folder, or its dict.
+    """Get a model by name, or from a Hugging Face config.
 
-    >>> model("llama3-70b").parameters
-    70553706496
+    Of a multimodal config it takes the language model.
 
-    Of a multimodal config it takes the language model. Raises FormatError for a config that cannot
-    be read, or that has a feature which is not modelled.
+    Args:
+        source: One of `model_names`; the path of a config.json or of its folder; or the config as a
+            dict. A Transformer is returned as it is.
+
+    Returns:
+        The architecture, without any weights.
+
+    Raises:
+        FormatError: If the name is unknown, or the config cannot be read or has a feature that is
+            not modelled.
+
+    Example:
+        >>> model("llama3-70b").parameters
+        70553706496
     """
     if isinstance(source, Transformer):
         return source

@@ -18,23 +18,43 @@ SCHEDULES = ("1f1b", "gpipe", "zero_bubble", "dualpipe")
 
 @dataclass(frozen=True, repr=False)
 class Parallelism:
-    """It takes dp x tp x pp x cp devices. As in Megatron, `ep` takes no more: it regroups them.
+    """A plan: how a model and its batch are split over dp x tp x pp x cp devices.
 
-    >>> plan = Parallelism(dp=8, ep=4, tp=2, zero=1)
-    >>> plan.devices, plan.shape
-    (16, {'dp': 2, 'ep': 4, 'tp': 2})
-    >>> folded = Parallelism(dp=16, tp=2, ep=32)
-    >>> folded.shape, folded.expert_shape
-    ({'dp': 16, 'tp': 2}, {'dp': 1, 'ep': 32, 'tp': 1})
+    Args:
+        dp: The ways of data parallelism, which splits the batch.
+        tp: The ways of tensor parallelism, which splits each matrix.
+        pp: The stages of the pipeline, which splits the layers.
+        cp: The ways of context parallelism, which splits each sequence.
+        ep: The ways of expert parallelism. As in Megatron, it takes no more devices: it regroups
+            those of a stage.
+        microbatch: The sequences that go through a stage together.
+        interleave: The chunks of layers on each stage.
+        zero: The stage of ZeRO. 1 shards the optimizer's state, 2 the gradients too, and 3 the
+            weights too.
+        recompute: What the backward pass works out again: "none", "selective" or "full".
+        sequence_parallel: Whether tp also splits the activations between the matmuls, along the
+            sequence.
+        order: The axes as they lie on the hardware, outermost first. Those of size 1 may be left
+            out. The default is Megatron's.
+        overlap: The axes whose communication runs beside compute. True is all, False none, and None
+            what the software does.
+        flash_attention: Whether attention is fused. None is what the software does.
+        schedule: The order of a pipeline's passes: "1f1b", "gpipe", "zero_bubble" or "dualpipe".
+        replicas: The copies of ZeRO's shards, as in HSDP. ZeRO then shards over `dp / replicas`.
+        expert_tp: The ways that each expert is split. None is tp where ep divides dp x cp, and
+            otherwise 1.
 
-    `microbatch` counts sequences, and `interleave` the chunks of layers on each pipeline stage.
-    `order` lays the axes on the hardware, outermost first, and may leave out those of size 1.
-    `overlap` names the axes whose communication runs beside compute; True is all, and False none.
-    Where it or `flash_attention` is None, a step takes what is usual for its model and device.
-    `schedule` is the order of a pipeline's passes. ZeRO shards over dp / `replicas` (HSDP).
-    `expert_tp` splits each expert. If None, it is tp where ep divides dp x cp, and otherwise 1.
+    Raises:
+        ShardingError: If a value is out of range, or sizes do not divide. It names the nearest that
+            do.
 
-    Raises ShardingError for sizes that do not divide, with the nearest that do.
+    Example:
+        >>> plan = Parallelism(dp=8, ep=4, tp=2, zero=1)
+        >>> plan.devices, plan.shape
+        (16, {'dp': 2, 'ep': 4, 'tp': 2})
+        >>> folded = Parallelism(dp=16, tp=2, ep=32)
+        >>> folded.shape, folded.expert_shape
+        ({'dp': 16, 'tp': 2}, {'dp': 1, 'ep': 32, 'tp': 1})
     """
 
     dp: int = 1
@@ -116,7 +136,7 @@ class Parallelism:
 
     @property
     def devices(self) -> int:
-        """How many it takes."""
+        """How many devices it takes."""
         return self.dp * self.tp * self.pp * self.cp
 
     @property

@@ -40,55 +40,71 @@ _TIMES = (
 
 @dataclass(frozen=True)
 class Software:
-    """A framework. The defaults are Megatron Core's, and `named` gives the others.
+    """A training framework or a serving engine, by all that changes time or memory.
 
-    >>> Software("mine", gradient_dtype="bfloat16", overlap="dp").overlap
-    ('dp',)
+    The defaults are Megatron Core's and, from `step_time` on, vLLM's. `named` gives the others. Of
+    the fields before `step_time`, serving reads `elementwise_traffic`, `quantising_traffic`,
+    `host_time`, `sends_once`, `tp_across_nodes` and `overhead`. A time is in seconds and a size in
+    bytes, or either is text with a unit.
 
-    flash_attention: whether attention is fused. A plan may overrule this, and the next.
-    overlap: the axes whose communication runs beside compute; True is all, and False none.
-    gradient_dtype: what gradients are accumulated and reduced in.
-    fused_accumulation: whether the matmul that makes a weight's gradient also adds it to the total.
-    elementwise_traffic: the time of its norms, activations and loss, over that of a well-written
-        kernel for each. Fusing them with their neighbours takes it below 1.
-    bucket_size: the bytes of gradients that are gathered into one overlapped reduction, at least.
-    host_time: the seconds that the host needs to issue a kernel or a collective.
-    spread: the standard deviation of speed among replicas, all of which wait for the slowest.
-    tp_across_nodes: the algorithm that NCCL runs for tp between nodes. None is its own choice.
-    interference: the share of its speed that compute loses beside communication. None is the
-        device's, which holds for libraries that run on its own cores, as NCCL does.
-    follows: whose rules say which plans it runs: "megatron", "torchtitan", "nanotron" or None.
-    portable_attention: whether its fused attention is FlashAttention-2, untuned for later chips.
-    quantising_traffic: as elementwise_traffic, for the casts to 8 or 4 bits.
-    routing_time: the further seconds that the host needs in each pass of a layer of experts.
-    expert_time: and those for each of the device's experts, which it launches one by one.
-    sends_once: whether a token goes to a node once, however many of its experts are there.
-    selective: what selective recomputation redoes: "attention", or half of the "matmuls".
-    keeps_norms: whether the outputs of norms are saved. If not, they are worked out again.
-    activation_factor: the memory that saved activations take, over the bytes that they need.
-    logit_bytes: the most bytes that the loss holds at once for each logit.
-    sharded_copy: whether ZeRO 3 keeps its shard of the weights in 16 bits as well as in float32.
-    gathers_once: whether, in a pipeline, ZeRO 2 and 3 keep whole weights and gradients for a step.
-    gradient_copy: whether it keeps gradients in 16 bits beside their sums.
-    overhead: the bytes that its allocator and its libraries' workspaces take in any job.
+    Args:
+        name: What reports call it.
+        flash_attention: Whether attention is fused. A plan may overrule this.
+        overlap: The axes whose communication runs beside compute. True is all, and False none. A
+            plan may overrule this.
+        gradient_dtype: What gradients are accumulated and reduced in.
+        fused_accumulation: Whether the matmul that makes a weight's gradient also adds it to the
+            total.
+        elementwise_traffic: The time of its norms, activations and loss, over that of a
+            well-written kernel for each. Fusing them with their neighbours takes it below 1.
+        bucket_size: The least size of the gradients that are gathered into one overlapped
+            reduction.
+        host_time: The time that the host needs to issue a kernel or a collective.
+        spread: The standard deviation of speed among replicas, as a share. All of them wait for the
+            slowest.
+        tp_across_nodes: The algorithm that NCCL runs for tp between nodes. None is its own choice.
+        interference: The share of its speed that compute loses beside communication. None is the
+            device's, which holds for libraries that run on its own cores, as NCCL does.
+        follows: Whose rules say which plans it runs: "megatron", "torchtitan", "nanotron" or None.
+        portable_attention: Whether its fused attention is FlashAttention-2, untuned for later
+            chips.
+        quantising_traffic: As `elementwise_traffic`, for the casts to 8 or 4 bits.
+        routing_time: The further time that the host needs in each pass of a layer of experts.
+        expert_time: The same for each of the device's experts, which it launches one by one.
+        sends_once: Whether a token goes to a node once, however many of its experts are there.
+        selective: What selective recomputation redoes: "attention", or half of the "matmuls".
+        keeps_norms: Whether the outputs of norms are saved. If not, they are worked out again.
+        activation_factor: The memory that saved activations take, over the bytes that they need.
+        logit_bytes: The most bytes that the loss holds at once for each logit.
+        sharded_copy: Whether ZeRO 3 keeps its shard of the weights in 16 bits as well as in
+            float32.
+        gathers_once: Whether, in a pipeline, ZeRO 2 and 3 keep whole weights and gradients for a
+            step.
+        gradient_copy: Whether it keeps gradients in 16 bits beside their sums.
+        overhead: The size that its allocator and its libraries' workspaces take in any job.
+        step_time: The time between two steps of decoding, to schedule and to sample.
+        request_time: The time before a prefill starts, to take a request in and tokenise it.
+        kernel_gap: The time that each kernel adds in a CUDA graph, which is all that a small one
+            pays for its launch.
+        routing_gap: The time of the small kernels that sort a layer's tokens by expert.
+        matmul_factor: The time of its dense matmuls, over their estimates. None of them goes below
+            what the data sheet allows.
+        expert_factor: The same for the matmuls of its experts.
+        prefill_tokens: The most tokens of several prompts that it prefills together.
+        prefill_share: How much of the other requests' prefills falls between a request's tokens.
+            The rest comes before its first.
+        small_all_reduce: The algorithm of its own all-reduce, which it runs inside an NVLink domain
+            wherever that is quicker than NCCL's choice. None is NCCL alone.
 
-    For serving it has the fields below, whose defaults are vLLM's. Of those above, serving reads
-    elementwise_traffic, quantising_traffic, host_time, sends_once, tp_across_nodes and overhead.
+    Raises:
+        ShardingError: If a value is out of range.
+        FormatError: If a time or a size cannot be read.
+        ScheduleError: If `small_all_reduce` is no algorithm.
+        WorkloadError: If `interference` is not from 0 to below 1.
 
-    step_time: the seconds between two steps of decoding, to schedule and to sample.
-    request_time: the seconds before a prefill starts, to take a request in and tokenise it.
-    kernel_gap: the seconds that each kernel adds in a CUDA graph, which is all that a small one
-        pays for its launch.
-    routing_gap: the seconds of the small kernels that sort a layer's tokens by expert.
-    matmul_factor, expert_factor: the time of its dense matmuls, and of its experts', over their
-        estimates. Neither goes below what the data sheet allows.
-    prefill_tokens: the most tokens of several prompts that it prefills together.
-    prefill_share: how much of the other requests' prefills falls between a request's tokens. The
-        rest comes before its first.
-    small_all_reduce: the algorithm of its own all-reduce, which it runs inside an NVLink domain
-        wherever that is quicker than NCCL's choice. None is NCCL alone.
-
-    Raises ShardingError for a value that is out of range.
+    Example:
+        >>> Software("mine", gradient_dtype="bfloat16", overlap="dp").overlap
+        ('dp',)
     """
 
     name: str = "custom"
@@ -154,8 +170,21 @@ class Software:
 
     @classmethod
     def named(cls, name: str) -> "Software":
-        """One of "megatron-2021", "megatron-core", "torchtitan" and "nanotron", for training; or
-        of "trtllm", "vllm" and "sglang", for serving.
+        """Get a framework or an engine that is built in, to use or to change.
+
+        Args:
+            name: "megatron-2021", "megatron-core", "torchtitan" or "nanotron", for training; or
+                "trtllm", "vllm" or "sglang", for serving.
+
+        Returns:
+            Its settings, some of which are fitted to published runs.
+
+        Raises:
+            ShardingError: If the name is unknown.
+
+        Example:
+            >>> Software.named("nanotron").overlap
+            ('dp',)
         """
         return _among(name, _FRAMEWORKS + ENGINES, "software")
 

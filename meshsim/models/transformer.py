@@ -39,23 +39,40 @@ def deal_layers(layers: int, chunks: int) -> list[int]:
 
 @dataclass(frozen=True, init=False)
 class Transformer:
-    """A dense or mixture-of-experts transformer. `ffn` is the width of one expert's MLP.
+    """The shape of a decoder-only transformer, dense or with experts.
 
-    >>> Transformer(layers=12, hidden=768, heads=12, vocab=50257, positions=1024).parameters
-    124439808
+    Args:
+        layers: How many it has.
+        hidden: The width of a token between the layers.
+        heads: The heads of attention.
+        kv_heads: The heads of keys and values. None is as many as `heads`.
+        ffn: The inner width of the MLP, or of one expert. None is 4 x hidden as in GPT or, if it is
+            `gated`, about 8/3 x hidden as in Llama.
+        vocab: The tokens of its vocabulary.
+        gated: Whether its MLP is Llama's SwiGLU and not GPT's GELU. This also sets the defaults of
+            `bias`, `dropout` and `tied`, which GPT has and Llama has not.
+        experts: The experts of each layer. With 1 it is dense.
+        top_k: How many of them a token goes to.
+        head_dim: The width of one head. None is `hidden / heads`.
+        positions: The learned position embeddings. Rotary ones need none.
+        bias: Whether its matrices and norms have one.
+        dropout: Whether it trains with dropout, whose masks take memory.
+        tied: Whether the embedding and the output share one matrix.
+        name: What reports call it.
+        pattern: Layers that differ from the above, repeated until there are `layers`. What their
+            blocks leave out is the model's own.
+        left_out: Names what its config has and the model has not, for reports.
 
-    By default its block is GPT's: a GELU MLP of 4 x hidden, with biases, dropout, and one matrix
-    `tied` between the embedding and the output. `gated=True` makes it Llama's: a SwiGLU MLP of
-    about 8/3 x hidden, with none of those three. `bias`, `dropout` and `tied` override that.
-    `positions` counts learned position embeddings.
+    Raises:
+        ShardingError: If a size is no whole number in range, or sizes do not divide.
 
-    `pattern` lists layers that differ from that, and repeats until there are `layers`. What their
-    blocks leave out is the model's own. `left_out` names what a config has and the model has not.
-
-    >>> local = Layer(GroupedAttention(window=128))
-    >>> mixed = Transformer(4, 512, 8, vocab=1000, pattern=[local, Layer()])
-    >>> [layer.attention.window for layer in mixed.stack]
-    [128, 0, 128, 0]
+    Example:
+        >>> Transformer(layers=12, hidden=768, heads=12, vocab=50257, positions=1024).parameters
+        124439808
+        >>> local = Layer(GroupedAttention(window=128))
+        >>> mixed = Transformer(4, 512, 8, vocab=1000, pattern=[local, Layer()])
+        >>> [layer.attention.window for layer in mixed.stack]
+        [128, 0, 128, 0]
     """
 
     layers: int
@@ -131,7 +148,7 @@ class Transformer:
 
     @cached_property
     def parameters(self) -> int:
-        """How many there are in all."""
+        """How many parameters it has in all."""
         return self._parameters_with("count")
 
     @property
@@ -140,9 +157,18 @@ class Transformer:
         return self._parameters_with("top_k")
 
     def flops_per_token(self, seq: int, causal: bool = False) -> int:
-        """The matmul FLOPs of a forward and a backward pass, without recomputation.
+        """Count the matmul FLOPs of a forward and a backward pass, without recomputation.
 
-        causal: count only the scores that the mask leaves, as MFU does. Many papers count them all.
+        Args:
+            seq: The tokens of a sequence.
+            causal: Whether only the scores that the mask leaves count, as in `Step.mfu`. Many
+                papers count them all.
+
+        Returns:
+            The FLOPs for one token.
+
+        Raises:
+            ShardingError: If `seq` is no whole number above 0.
         """
         seq = whole_number(seq, "seq", ShardingError)
         products = float(self.hidden * self.vocab)

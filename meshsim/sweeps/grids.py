@@ -20,17 +20,32 @@ MAX_POINTS = 2**20
 def sweep(
     fn: Callable[..., Any], grid: Grid, executor: Executor | None = None, *, progress: bool = True
 ) -> Table:
-    """Call `fn` with every combination of the grid's values as keywords, and tabulate the results.
+    """Call a function at every point of a grid, and tabulate the results.
 
-    >>> sweep(lambda size, rate: {"time": size / rate}, {"size": [8], "rate": [2, 0]})
-    size  rate  time  error
-       8     2     4
-       8     0        ZeroDivisionError: division by zero
-    1 of 2 points failed.
+    A point that raises an exception gets its message in the column "error", and the sweep goes on.
+    Ctrl-C returns the points that have finished.
 
-    `grid` may also be a list of points, each a dict. A result that is a dict, a named tuple or a
-    training step gives several columns; any other goes in the column "result". Rows are in the
-    grid's order, with any executor. Ctrl-C returns the points that have finished.
+    Args:
+        fn: Takes a point's values as keywords. A result that is a dict, a named tuple or a training
+            step gives several columns. Any other goes in the column "result".
+        grid: The values of each keyword, to try in every combination; or a list of points, each a
+            dict.
+        executor: One from `concurrent.futures`, to run points side by side. None runs them in this
+            thread.
+        progress: Whether a long sweep shows how far it has come.
+
+    Returns:
+        A row for each point, in the grid's order with any executor.
+
+    Raises:
+        FormatError: If the grid is empty, malformed or too large, or `fn` cannot take its keywords.
+
+    Example:
+        >>> sweep(lambda size, rate: {"time": size / rate}, {"size": [8], "rate": [2, 0]})
+        size  rate  time  error
+           8     2     4
+           8     0        ZeroDivisionError: division by zero
+        1 of 2 points failed.
     """
     if not callable(fn):
         raise FormatError(f"sweep takes a function and then a grid, and {fn!r} is no function.")

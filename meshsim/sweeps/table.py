@@ -48,9 +48,18 @@ class Tabular(ABC):
     def _view(self, most: int = ...) -> View: ...
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
-        """Return CSV, and write it to `path` if one is given.
+        """Write the rows as CSV.
 
         Text that a spreadsheet would run as a formula gets a leading apostrophe.
+
+        Args:
+            path: A file to write it to as well. One already there is replaced whole.
+
+        Returns:
+            The text, with a line of headers first.
+
+        Raises:
+            OSError: If the file cannot be written.
         """
         lines = [self.columns, *(record.values() for record in self.to_records())]
         text = "".join(map(_csv_line, lines))
@@ -59,7 +68,14 @@ class Tabular(ABC):
         return text
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """A DataFrame. This needs pandas, which meshsim does not install by default."""
+        """Convert the rows for pandas, which meshsim does not install by default.
+
+        Returns:
+            A DataFrame with the same `columns`.
+
+        Raises:
+            ImportError: If pandas is missing.
+        """
         import pandas
 
         return pandas.DataFrame(self.to_records(), columns=list(self.columns))
@@ -95,15 +111,21 @@ def _shown(value: object) -> str:
 class Table(Tabular, Sequence[Record]):
     """Rows with named columns. `table[0]` is a row as a dict, and `table["time"]` a column.
 
-    >>> table = Table([{"nodes": 2, "time": 0.5}, {"nodes": 4, "time": 0.25}])
-    >>> table
-    nodes  time
-        2   0.5
-        4  0.25
-    >>> table["time"]
-    [0.5, 0.25]
+    Args:
+        records: The rows, each of which maps names of columns to values. A row that lacks a column
+            holds None there.
 
-    A row that lacks a column holds None there.
+    Raises:
+        FormatError: If a row is no mapping.
+
+    Example:
+        >>> table = Table([{"nodes": 2, "time": 0.5}, {"nodes": 4, "time": 0.25}])
+        >>> table
+        nodes  time
+            2   0.5
+            4  0.25
+        >>> table["time"]
+        [0.5, 0.25]
     """
 
     def __init__(self, records: Iterable[Mapping[str, Any]] = ()) -> None:
@@ -132,7 +154,11 @@ class Table(Tabular, Sequence[Record]):
         return self._unfinished > 0
 
     def to_records(self) -> list[Record]:
-        """A new dict for each row."""
+        """List the rows as plain data.
+
+        Returns:
+            A new dict for each row, with the keys of `columns`.
+        """
         return list(self)
 
     def __len__(self) -> int:

@@ -22,10 +22,15 @@ WORKSPACE = ("logits", "recomputed", "buffers", "overhead")
 
 @dataclass(frozen=True)
 class Memory(Amounts):
-    """Bytes by kind, as attributes and as a mapping.
+    """The bytes that a training device holds at its peak, as attributes and as a mapping.
 
-    `activations` is what the layers save for the backward pass. `workspace` is the rest: the
-    logits, a layer being recomputed, the buffers of communication, and the software's overhead.
+    Attributes:
+        weights: The device's share of the parameters.
+        gradients: Their gradients.
+        optimizer: Adam's two moments, and its copy of the weights in float32.
+        activations: What the layers save for the backward pass.
+        workspace: The rest: the logits, a layer being recomputed, the buffers of communication, and
+            the software's overhead.
     """
 
     weights: int

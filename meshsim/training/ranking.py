@@ -54,13 +54,18 @@ class Standings(Sequence[Step]):
 
 @dataclass(frozen=True, repr=False)
 class Ranking(Tabular, Sequence[Step]):
-    """The steps that fit, fastest first. It displays and converts like a `Table`.
+    """The steps that fit, fastest first, as `search` returns them.
 
-    If nothing fits, it is empty, and `closest` is the step that needs the least memory.
-    `considered` counts each valid plan once for each order of its axes. `interrupted` says whether
-    Ctrl-C stopped the search. The engine times steps as they are asked for. Far down a long
-    ranking, steps are in the order of the times that screening found they cannot beat. A record has
-    that time, and says `screened`, where the step's own `time` would have to be worked out.
+    It is a sequence of `Step`, and it displays and converts like a `Table`. The engine times steps
+    as they are asked for. Far down a long ranking, steps are in the order of the times that
+    screening found they cannot beat. A record has that time, and says `screened`, where the step's
+    own `time` would have to be worked out.
+
+    Attributes:
+        closest: If nothing fits, so that it is empty, the step that needs the least memory.
+            Otherwise None.
+        considered: The valid plans, each counted once for each order of its axes.
+        interrupted: Whether Ctrl-C stopped the search.
     """
 
     _job: Job
@@ -84,7 +89,11 @@ class Ranking(Tabular, Sequence[Step]):
         return _COLUMNS
 
     def to_records(self) -> list[Record]:
-        """A new dict for each step, in seconds and bytes."""
+        """List the steps as plain data.
+
+        Returns:
+            A new dict for each step, with the keys of `columns`, in seconds and bytes.
+        """
         return [record_of(step) for step in self._steps[:]]
 
     def __len__(self) -> int:

@@ -45,17 +45,38 @@ def search(
     imbalance: float = 1.0,
     **given: Any,
 ) -> Ranking:
-    """The steps that fit in memory, fastest first, of the plans that use the whole topology.
+    """Find the fastest plans that fit in memory, of those that use the whole topology.
 
-    >>> from meshsim import hardware
-    >>> found = search("llama3-8b", hardware("dgx-h100"), batch=8, seq=4096, tp=[4, 8], cp=1)
-    >>> found[0].plan.tp, found[0].time <= found[1].time
-    (4, True)
+    Each plan is listed once, in the order of axes that suits it best. Plans that the software would
+    refuse are left out. Ctrl-C returns what has been found.
 
-    Each plan is listed once, in the order of axes that suits it best. A field of `Parallelism` as
-    a keyword fixes it or, with a list, gives the values to try. Ctrl-C returns what has been found.
-    `software`, `dtype`, `ranks` and `imbalance` are as for `step`. Plans that the software would
-    refuse are left out. Raises ShardingError if that leaves none, or if none makes sense.
+    Args:
+        model: A Transformer, or anything that `model` takes.
+        topology: The cluster.
+        batch: The sequences of one step, on all devices together.
+        seq: The tokens of each sequence.
+        executor: Screens the plans, as in `sweep`. None screens them in this thread.
+        progress: Whether a long search shows how far it has come.
+        software: The framework, as for `step`.
+        dtype: That of the matmuls, as for `step`.
+        ranks: The devices to use, in the order of each plan's mesh. None is all of them.
+        imbalance: The load on the fullest device of ep, as for `step`.
+        **given: Fields of `Parallelism`. A value fixes one, and a list gives those to try.
+
+    Returns:
+        The steps that fit, fastest first.
+
+    Raises:
+        ShardingError: If no plan makes sense, the software refuses them all, or a keyword is
+            unknown.
+        TopologyError: If the devices do not state their memory, its bandwidth and their FLOP/s.
+        FormatError: If the model cannot be found or read.
+
+    Example:
+        >>> from meshsim import hardware
+        >>> found = search("llama3-8b", hardware("dgx-h100"), batch=8, seq=4096, tp=[4, 8], cp=1)
+        >>> found[0].plan.tp, found[0].time <= found[1].time
+        (4, True)
     """
     job = Job(catalogue.model(model), topology, batch, seq, software, dtype, ranks, imbalance)
     return search_in(Space(job, given, chosen=software is not None), executor, progress)

@@ -37,7 +37,14 @@ _MOST_TASKS_KEPT = 2**19
 
 @dataclass(frozen=True, repr=False)
 class Step:
-    """A prediction. `time` is in seconds, and `memory` is that of the fullest device."""
+    """One predicted training step, as `step` and `search` return it.
+
+    Attributes:
+        plan: How the model and the batch are split over the devices.
+        time: The predicted seconds, from the first forward pass to the end of the optimizer's
+            update.
+        memory: That of the fullest device, at its peak.
+    """
 
     plan: Parallelism
     time: float
@@ -65,6 +72,7 @@ class Step:
 
     @property
     def model(self) -> Transformer:
+        """The model that is trained."""
         return self._job.model
 
     @property
@@ -89,11 +97,12 @@ class Step:
 
     @property
     def fits(self) -> bool:
+        """Whether the fullest device has room for its peak."""
         return self.memory.total <= self.capacity
 
     @property
     def tokens_per_second(self) -> float:
-        """Of all devices together."""
+        """The tokens that all devices together train on in a second."""
         return self._job.batch * self._job.seq / self.time
 
     @property
@@ -142,7 +151,11 @@ class Step:
         return "extended from fewer microbatches; " * is_huge + reports.basis(self._job, self.plan)
 
     def explain(self) -> str:
-        """Where the time and the memory go."""
+        """Say where the time and the memory go.
+
+        Returns:
+            Lines of text, to print.
+        """
         job = self._job
         plan = self.plan
         layers = self.stage_layers
@@ -218,22 +231,40 @@ def step(
     ranks: ArrayLike | None = None,
     imbalance: float = 1.0,
 ) -> Step:
-    """Predict one training step over `batch` sequences of `seq` tokens.
-
-    >>> from meshsim import hardware
-    >>> s = step("llama3-70b", Parallelism(dp=8), hardware("dgx-h100"), batch=8, seq=4096)
-    >>> s.fits, s.memory.weights
-    (False, 141107412992)
-
-    software: a Software or the name of one. With None, it is "megatron-2021" for a GPT on a device
-        before the H100, and otherwise "megatron-core".
-    dtype: that of the matmuls with the layers' weights: of 16 bits, "float8" or "float4".
-    ranks: a device for each place in the plan's mesh. With None, the plan takes the first devices
-        that keep its groups of tp and ep inside NVLink domains.
-    imbalance: the tokens that the fullest device of ep gets, over the mean.
+    """Predict the time and the memory of one training step.
 
     A plan that does not fit in memory is still priced, and so is one that the software would
-    refuse. One that makes no sense raises ShardingError, with the nearest plan that does.
+    refuse.
+
+    Args:
+        model: A Transformer, or anything that `model` takes.
+        plan: How the model and the batch are split over the devices.
+        topology: The cluster.
+        batch: The sequences of one step, on all devices together.
+        seq: The tokens of each sequence.
+        software: A Software or the name of one. None is "megatron-2021" for a GPT on a device
+            before the H100, as in the published runs, and otherwise "megatron-core".
+        dtype: That of the matmuls with the layers' weights: of 16 bits, "float8" or "float4".
+        ranks: A device for each place in the plan's mesh. With None, the plan takes the first
+            devices that keep its groups of tp and ep inside NVLink domains.
+        imbalance: The tokens that the fullest device of ep gets, over the mean. With 1, the router
+            is perfectly even.
+
+    Returns:
+        The time and the memory, with their breakdown and their trace.
+
+    Raises:
+        ShardingError: If the plan makes no sense for the model, the batch or the cluster. It names
+            the nearest that does.
+        TopologyError: If the devices do not state their memory, its bandwidth and their FLOP/s.
+        FormatError: If the model cannot be found or read.
+        WorkloadError: If the dtype is unknown.
+
+    Example:
+        >>> from meshsim import hardware
+        >>> s = step("llama3-70b", Parallelism(dp=8), hardware("dgx-h100"), batch=8, seq=4096)
+        >>> s.fits, s.memory.weights
+        (False, 141107412992)
     """
     if not isinstance(plan, Parallelism):
         raise ShardingError(f"plan must be a Parallelism, such as Parallelism(dp=8), not {plan!r}.")

@@ -40,23 +40,29 @@ _SEND = Communicate("send")
 
 
 class WorkloadBuilder:
-    """Each method adds an operation and returns its number, which others can be `after`.
+    """Writes a workload by hand, one operation at a time.
 
-    >>> from meshsim import predict, topology
-    >>> b = WorkloadBuilder(4)
-    >>> x = b.compute("10ms")
-    >>> g = b.collective("all_gather", "4GB", after=[x], algorithm="ring")
-    >>> y = b.compute("20ms")  # on another stream, so it runs beside the all-gather
-    >>> predict(b.build(), topology.switch(4, "100GB/s", 0))
-    <Trace: 1 collective, predicted 40 ms>
+    Each method adds an operation and returns its number, which others can be `after`. On a rank,
+    the operations of one stream run in the order in which they were added. One starts when its
+    stream is free, and those of `after` that run on that rank have ended. A collective or a send
+    starts when all its ranks have reached it.
 
-    ranks: how many the workload has.
-    sustained: whether it stands for a long load, such as a training run, under which kernels are
-        slower than in a short burst.
+    Args:
+        ranks: How many the workload has.
+        sustained: Whether it stands for a long load, such as a training run, under which kernels
+            are slower than in a short burst.
 
-    On a rank, the operations of one `stream` run in the order in which they were added. One starts
-    when its stream is free, and those of `after` that run on that rank have ended. A collective or
-    a send starts when all its ranks have reached it. `name` is what a trace calls an operation.
+    Raises:
+        TopologyError: If `ranks` is no whole number from 1 to 1,048,576.
+
+    Example:
+        >>> from meshsim import predict, topology
+        >>> b = WorkloadBuilder(4)
+        >>> x = b.compute("10ms")
+        >>> g = b.collective("all_gather", "4GB", after=[x], algorithm="ring")
+        >>> y = b.compute("20ms")  # on another stream, so it runs beside the all-gather
+        >>> predict(b.build(), topology.switch(4, "100GB/s", 0))
+        <Trace: 1 collective, predicted 40 ms>
     """
 
     def __init__(self, ranks: int, *, sustained: bool = False) -> None:
@@ -78,7 +84,22 @@ class WorkloadBuilder:
         stream: str = COMPUTE_STREAM,
         name: str | None = None,
     ) -> int:
-        """`work` is a kernel of `meshsim.compute`, or seconds. `ranks` default to all."""
+        """Add work that each rank does by itself.
+
+        Args:
+            work: A kernel of `meshsim.compute`, or a time in seconds or as text such as "10ms".
+            ranks: Those that do it. None is all.
+            after: The numbers of the operations that must end first.
+            stream: The queue that it waits its turn in. Different streams run side by side.
+            name: What a trace calls it. None describes what it does.
+
+        Returns:
+            The operation's number, for `after`.
+
+        Raises:
+            WorkloadError: If a rank is out of range or is given twice.
+            FormatError: If `work` is neither a kernel nor a time.
+        """
         action = SECONDS
         amount = 1.0
         if isinstance(work, Kernel):
@@ -101,10 +122,30 @@ class WorkloadBuilder:
         root: int = 0,
         pairs: Iterable[Iterable[int]] | None = None,
     ) -> int:
-        """One collective in each row of `groups`, which default to one group of all ranks.
+        """Add a collective, which runs in all its groups at once.
 
-        `axis` names the groups, for reports and for `Workload.resized`. The other arguments are
-        those of `estimate`.
+        Args:
+            collective: Its name, such as "all_reduce".
+            nbytes: The size of the buffer, as for `estimate`.
+            groups: A row of ranks for each group. None is one group of all ranks.
+            after: The numbers of the operations that must end first.
+            stream: The queue that it waits its turn in. Different streams run side by side.
+            name: What a trace calls it. None describes what it does.
+            axis: Names the groups, for reports and for `Workload.resized`.
+            algorithm: A name from `algorithms`, or a Schedule. "auto" takes the fastest that the
+                machine's library offers.
+            root: The position in the group of the rank that a rooted collective starts or ends at.
+            pairs: For "permute", each source and its destination, as positions in the group.
+
+        Returns:
+            The operation's number, for `after`.
+
+        Raises:
+            WorkloadError: If a rank is out of range or is given twice, or the groups differ in
+                size.
+            ScheduleError: If the collective, algorithm, root or pairs are unknown or do not suit
+                the groups.
+            FormatError: If `nbytes` is no size.
         """
         number = self._groups(groups, "the ranks of groups", alone=False)
         goal = Goal.checked(collective, self._draft.groups[number].shape[1], root, pairs)
@@ -125,7 +166,23 @@ class WorkloadBuilder:
         stream: str = COMMUNICATION_STREAM,
         name: str | None = None,
     ) -> int:
-        """A message from one rank to another. Both take part."""
+        """Add a message from one rank to another. Both take part.
+
+        Args:
+            src: The rank that sends.
+            dst: The rank that receives.
+            nbytes: Its size, in bytes or as text such as "1GiB".
+            after: The numbers of the operations that must end first.
+            stream: The queue that it waits its turn in. Different streams run side by side.
+            name: What a trace calls it. None describes what it does.
+
+        Returns:
+            The operation's number, for `after`.
+
+        Raises:
+            WorkloadError: If a rank is out of range, or both are the same.
+            FormatError: If `nbytes` is no size.
+        """
         ends = [
             whole_number(r, "a send's rank", WorkloadError, 0, self._ranks - 1) for r in (src, dst)
         ]
@@ -141,9 +198,22 @@ class WorkloadBuilder:
         stream: str | None = None,
         name: str | None = None,
     ) -> int:
-        """Take memory on each of `ranks`, until it is freed. That takes no time.
+        """Take memory until it is freed. That takes no time.
 
-        With `after`, it is on no stream, and so holds nothing up. Without, it is on "compute".
+        Args:
+            nbytes: How much on each rank, in bytes or as text such as "1GiB".
+            ranks: Those that take it. None is all.
+            after: The numbers of the operations that must end first.
+            stream: The queue that it waits its turn in. None is "compute" or, with `after`, no
+                stream, so that it holds nothing up.
+            name: What a trace calls the memory.
+
+        Returns:
+            The operation's number, for `free` and for `after`.
+
+        Raises:
+            WorkloadError: If a rank is out of range or is given twice.
+            FormatError: If `nbytes` is no size.
         """
         size = parse_size(nbytes)
         groups = self._local(ranks)
@@ -159,7 +229,20 @@ class WorkloadBuilder:
         stream: str | None = None,
         name: str | None = None,
     ) -> int:
-        """Give back what `allocate` took. Its stream is chosen in the same way."""
+        """Give back the memory that `allocate` took.
+
+        Args:
+            allocation: The number that `allocate` returned.
+            after: The numbers of the operations that must end first.
+            stream: The queue that it waits its turn in. None is as for `allocate`.
+            name: What a trace calls it. None is the allocation's name.
+
+        Returns:
+            The operation's number, for `after`.
+
+        Raises:
+            WorkloadError: If that operation is no allocation, or is freed already.
+        """
         if not isinstance(allocation, int | np.integer) or allocation not in self._allocations:
             raise WorkloadError(f"operation {allocation!r} is no allocation, or is freed already.")
         size, groups, called = self._allocations[allocation]
@@ -175,10 +258,21 @@ class WorkloadBuilder:
         *,
         name: str | None = None,
     ) -> int:
-        """Add all of another workload `times` over, as if written out here, but stored once.
+        """Add all of another workload many times over, as if written out, but stored once.
 
-        Only its streams order one copy after another. `ranks` keeps those ranks' part of it. The
-        number that is returned stands for the last operation of the last copy.
+        Only its streams order one copy after another.
+
+        Args:
+            workload: What to repeat. It has no more ranks than this one.
+            times: How many copies to add.
+            ranks: Those whose part of it is kept. None is all.
+            name: A label that a trace adds to the names of its compute.
+
+        Returns:
+            A number that stands for the last operation of the last copy.
+
+        Raises:
+            WorkloadError: If it has too many ranks, or the copies pass the limit on operations.
         """
         if not isinstance(workload, Workload) or workload.ranks > self._ranks:
             raise WorkloadError(
@@ -194,7 +288,14 @@ class WorkloadBuilder:
         return number
 
     def build(self) -> Workload:
-        """The workload so far."""
+        """Make a workload of the operations so far. More can be added afterwards.
+
+        Returns:
+            The workload, for `predict`.
+
+        Raises:
+            WorkloadError: If an operation is `after` one that was never added.
+        """
         program = self._draft.program(self._ranks)
         require_known_rows(program.blocks[-1].after, len(self._draft))
         notes = dict.fromkeys(note for each in self._included for note in each.notes)

@@ -32,9 +32,18 @@ def title(collective: str, axis: str | tuple[str, ...], nbytes: int | None = Non
 class Event:
     """One collective, in all the groups that run it at once, or messages that go together.
 
-    `start` and `end` are seconds since the trace began. `groups` has a row of the topology's ranks
-    for each group. `site` is the line of a per-rank program that called it. One that keeps the
-    time that a profile measured has no `estimate`, and `nbytes` is 0 if its size is unknown.
+    Attributes:
+        collective: Its name, such as "all_reduce" or "send".
+        axis: The axis or axes that its groups lie along, or an empty tuple if they have no name.
+        nbytes: The size of its buffer, as for `estimate`. It is 0 if a profile does not say.
+        algorithm: The name of the one that was priced.
+        start: The seconds from the start of the trace to its own.
+        end: The same to its end.
+        bytes_moved: The payload that all its devices together receive from other devices.
+        estimate: Its price with the network to itself. None if it keeps the time that a profile
+            measured.
+        groups: A row of the topology's ranks for each group.
+        site: The line of a per-rank program that called it, if there is one.
     """
 
     collective: str
@@ -50,18 +59,26 @@ class Event:
 
     @property
     def time(self) -> float:
+        """The seconds from its start to its end."""
         return self.end - self.start
 
     @property
     def bottleneck(self) -> Link | None:
+        """The link that limits it, or None if it uses none or has no `estimate`."""
         return self.estimate.bottleneck if self.estimate else None
 
 
 @dataclass(frozen=True)
 class Span:
-    """A stretch of time in which `ranks`, of the topology, all do one thing.
+    """A stretch of time in which some ranks all do one thing.
 
-    `flops` is what each of them computes in it; on uneven shards, what the busiest does.
+    Attributes:
+        kind: "compute", "communication" or "waiting".
+        name: What the operation was called, or else what it does.
+        start: The seconds from the start of the trace to its own.
+        end: The same to its end.
+        ranks: Those that do it, as the topology numbers them.
+        flops: What each of them computes in it. On uneven shards, it is what the busiest does.
     """
 
     kind: Activity
@@ -73,11 +90,19 @@ class Span:
 
     @property
     def time(self) -> float:
+        """The seconds from its start to its end."""
         return self.end - self.start
 
 
 class Clock(NamedTuple):
-    """One rank's seconds. Asynchronous communication overlaps the other two."""
+    """How one rank spent its time. Asynchronous communication overlaps the other two.
+
+    Attributes:
+        compute: The seconds in which it computed.
+        communication: The seconds in which it took part in a transfer.
+        waiting: The seconds in which it waited for other ranks.
+        end: The seconds from the start of the trace until it was done.
+    """
 
     compute: float
     communication: float

@@ -58,9 +58,13 @@ class Outcome:
 
 
 class Trace:
-    """A workload, timed on some hardware. Ranks are the topology's.
+    """A workload, timed on some hardware, as `predict` and `trace` give it.
 
-    All its times are predicted, unless it `is_measured`.
+    Ranks are the topology's. All its times are predicted, unless it `is_measured`.
+
+    Args:
+        memory_limit: The most that a device may hold while it records, as for `trace`.
+        sustained: Whether it stands for a long load, as for `trace`.
     """
 
     def __init__(self, memory_limit: Quantity | None = None, *, sustained: bool = False) -> None:
@@ -164,7 +168,11 @@ class Trace:
         return self._outcome.memory.series()
 
     def explain(self) -> str:
-        """Where the time goes, the links that limit it, and what would help most."""
+        """Say where the time goes, which links limit it, and what would help most.
+
+        Returns:
+            Paragraphs and tables of text, to print.
+        """
         activities = self._outcome.activities
         figures = ", ".join(f"{name} {value}" for name, value in self._figures().items())
         parts = [f"{self._title}: {figures}.", *map(str, explanation.sections(activities))]
@@ -172,7 +180,14 @@ class Trace:
         return "\n\n".join([*parts, "\n".join(notes)]).rstrip()
 
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Write one HTML file that needs no network: summary, timeline, memory, traffic, links."""
+        """Write one HTML file, with the summary, timeline, memory, traffic and links.
+
+        Args:
+            path: The file, which needs no network to be read. One already there is replaced whole.
+
+        Raises:
+            OSError: If it cannot be written.
+        """
         activities = self._outcome.activities
         sent: list[explanation.Section | bytes | str] = ["Nothing was communicated."]
         links = list(sent)
@@ -197,7 +212,16 @@ class Trace:
         write_atomically(path, page)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write Chrome trace JSON, which Perfetto opens. `workload.save` keeps the work itself."""
+        """Write the timeline as Chrome trace JSON, which Perfetto opens.
+
+        To keep the work itself, use `workload.save`.
+
+        Args:
+            path: The file. One already there is replaced whole.
+
+        Raises:
+            OSError: If it cannot be written.
+        """
         write_atomically(path, perfetto.chrome_json(self.spans, self._hardware.times))
 
     @property
@@ -263,17 +287,27 @@ class Trace:
 def predict(workload: Workload, on: Topology | Mesh) -> Trace:
     """Time a workload on some hardware.
 
-    >>> import meshsim as ms
-    >>> b = ms.WorkloadBuilder(2)
-    >>> _ = b.send(0, 1, "3GB", after=[b.compute(1.0)])
-    >>> predict(b.build(), ms.topology.switch(2, "1GB/s", 0)).time
-    4.0
+    Args:
+        workload: One from a WorkloadBuilder, a trace or a file.
+        on: A Mesh, whose devices the ranks take in mesh order; or a Topology, with rank r on device
+            r. A workload that was recorded on chosen devices goes back on those, if the topology
+            has them.
 
-    on: a Mesh, whose devices the ranks take in mesh order; or a Topology, with rank r on device r.
-        A workload that was recorded on chosen devices goes back on those, if the topology has them.
+    Returns:
+        When each operation starts and ends, and what each device holds.
 
-    Raises TopologyError if there are too few devices, and DeadlockError if operations wait for
-    each other in a circle.
+    Raises:
+        TopologyError: If there are too few devices.
+        DeadlockError: If operations wait for each other in a circle.
+        WorkloadError: If `workload` is none, or is past the engine's limits.
+        ShardingError: If `on` is no topology or mesh.
+
+    Example:
+        >>> import meshsim as ms
+        >>> b = ms.WorkloadBuilder(2)
+        >>> _ = b.send(0, 1, "3GB", after=[b.compute(1.0)])
+        >>> predict(b.build(), ms.topology.switch(2, "1GB/s", 0)).time
+        4.0
     """
     if not isinstance(workload, Workload):
         raise WorkloadError(
@@ -295,18 +329,28 @@ def played(program: Program, hardware: Hardware) -> Trace:
 
 @contextlib.contextmanager
 def trace(*, memory_limit: Quantity | None = None, sustained: bool = False) -> Iterator[Trace]:
-    """Record what this thread runs inside the block, and time it. Traces may nest.
+    """Record what this thread runs inside a `with` block, and time it. Traces may nest.
 
-    >>> import meshsim as ms
-    >>> x = ms.abstract((4, 1024), "float32", ms.Mesh({"x": 4}), ms.P("x"))
-    >>> with ms.trace() as t:
-    ...     y = ms.all_gather(x, "x")
-    >>> t.events[0].nbytes, t.bytes_moved, t.peak_memory
-    (16384, 49152, 20480)
+    Args:
+        memory_limit: The most that a device may hold: a size, or "device" for each one's own
+            capacity. None is no limit.
+        sustained: Whether the program stands for a long load, as a training step does, under which
+            kernels are slower than in a burst.
 
-    With a `memory_limit`, an array that would take a device past it raises OutOfMemoryError. The
-    limit is a size, or "device" for each device's own capacity. With `sustained`, the program
-    stands for a long load, as a training step does, and its kernels are slower than in a burst.
+    Yields:
+        The trace, which can be read both inside the block and after it.
+
+    Raises:
+        OutOfMemoryError: At the line whose array would take a device past the limit.
+        FormatError: If `memory_limit` is no size.
+
+    Example:
+        >>> import meshsim as ms
+        >>> x = ms.abstract((4, 1024), "float32", ms.Mesh({"x": 4}), ms.P("x"))
+        >>> with ms.trace() as t:
+        ...     y = ms.all_gather(x, "x")
+        >>> t.events[0].nbytes, t.bytes_moved, t.peak_memory
+        (16384, 49152, 20480)
     """
     recorded = Trace(memory_limit, sustained=sustained)
     token = ACTIVE.set((*ACTIVE.get(), recorded._recorder))

@@ -10,13 +10,16 @@ from meshsim.workloads.program import Program
 
 
 class Workload:
-    """What waits for what. Get one from a `WorkloadBuilder` or a trace, and time it with `predict`.
+    """A program's operations and what each waits for, on no hardware in particular.
 
-    >>> import meshsim as ms
-    >>> with ms.trace() as t:
-    ...     _ = ms.spmd(lambda comm: comm.all_reduce([1.0] * 1024), 4)
-    >>> t.workload.resized(64).ranks
-    64
+    Get one from a `WorkloadBuilder`, a trace or a file, and time it with `predict`.
+
+    Example:
+        >>> import meshsim as ms
+        >>> with ms.trace() as t:
+        ...     _ = ms.spmd(lambda comm: comm.all_reduce([1.0] * 1024), 4)
+        >>> t.workload.resized(64).ranks
+        64
     """
 
     def __init__(self, _program: Program) -> None:
@@ -33,21 +36,49 @@ class Workload:
         return self._program.notes
 
     def resized(self, ranks: int, axis: str | ArrayLike | None = None) -> "Workload":
-        """The same job, data parallel over more or fewer ranks. Sizes stay, as under DDP and FSDP.
+        """Make the same job data parallel over more or fewer ranks.
 
-        ranks: how many it is to have in all.
-        axis: a name, or its groups as from `mesh.groups`. Collectives along it grow, and all else
-            is repeated. With None, those grow that hold every rank.
+        Sizes stay as they are, as under DDP and FSDP.
+
+        Args:
+            ranks: How many it is to have in all.
+            axis: The name of an axis, or its groups as from `mesh.groups`. Collectives along it
+                grow, and all else is repeated. With None, those grow that hold every rank.
+
+        Returns:
+            A new workload.
+
+        Raises:
+            WorkloadError: If the axis is unknown, or the job cannot be stretched along it to that
+                size.
+            TopologyError: If `ranks` is no whole number from 1 to 1,048,576.
         """
         return Workload(resizing.resized(self._program, ranks, axis))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write versioned JSON. A file already there is replaced whole, or left as it was."""
+        """Write it as versioned JSON, for `load`.
+
+        Args:
+            path: The file. One already there is replaced whole, or left as it was.
+
+        Raises:
+            OSError: If it cannot be written.
+        """
         storage.save(path, self._program)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Workload":
-        """Read a file that `save` wrote."""
+        """Read a workload back.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The workload that was saved.
+
+        Raises:
+            FormatError: If the file cannot be read, or holds no valid workload.
+        """
         return cls(storage.load(path))
 
     def __str__(self) -> str:
