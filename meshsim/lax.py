@@ -2,6 +2,8 @@
 
 They take JAX's arguments, nested tuples and dicts of arrays included, and give its shapes and
 dtypes. Rounding and NaN follow meshsim's rules, and arrays of 64-bit dtypes stay 64-bit.
+
+Each raises MeshsimError outside a program, and ShardingError for an axis that the mesh lacks.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -65,12 +67,26 @@ def _each(call: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def axis_index(axis_name: Axis) -> np.int32:
-    """This device's position along an axis. In a tuple of axes, the first is the major one."""
+    """Find where this device is along an axis.
+
+    Args:
+        axis_name: A mesh axis, or a tuple of them, of which the first is the major one.
+
+    Returns:
+        Its position from 0, as an int32 that mixes with arrays as JAX's does.
+    """
     return Index(_communicator("axis_index", axis_name).rank)
 
 
 def axis_size(axis_name: Axis) -> int:
-    """The number of devices along an axis."""
+    """Count the devices along an axis.
+
+    Args:
+        axis_name: A mesh axis, or a tuple of them.
+
+    Returns:
+        The axis's size, or the product of their sizes.
+    """
     return _communicator("axis_size", axis_name).world_size
 
 
@@ -79,11 +95,22 @@ def _summable(x: Array) -> Array:
 
 
 def psum(x: Any, axis_name: Axis, *, axis_index_groups: Groups = None) -> Any:
-    """The sum over an axis. Bools are counted, as int32. `psum(1, axis)` is its size, for free.
+    """Add up an array over an axis: an all-reduce.
 
-    >>> from meshsim import spmd
-    >>> spmd(lambda comm: (psum(1, "world"), psum(np.array([comm.rank]), "world").item()), 3)[0]
-    (3, 3)
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        axis_index_groups: Lists of positions that split the axis into smaller groups. None is the
+            whole axis.
+
+    Returns:
+        The sum, on every device. Bools are counted, as int32. `psum(1, axis)` is the axis's size,
+        and costs no communication.
+
+    Example:
+        >>> from meshsim import spmd
+        >>> spmd(lambda comm: (psum(1, "world"), psum(np.array([comm.rank]), "world").item()), 3)[0]
+        (3, 3)
     """
     comm = _communicator("psum", axis_name, axis_index_groups)
 
@@ -96,7 +123,17 @@ def psum(x: Any, axis_name: Axis, *, axis_index_groups: Groups = None) -> Any:
 
 
 def pmean(x: Any, axis_name: Axis, *, axis_index_groups: Groups = None) -> Any:
-    """The mean over an axis. That of integers is their sum, divided as a float."""
+    """Average an array over an axis: an all-reduce.
+
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        axis_index_groups: Lists of positions that split the axis into smaller groups. None is the
+            whole axis.
+
+    Returns:
+        The mean, on every device. That of integers is their sum, divided as a float.
+    """
     comm = _communicator("pmean", axis_name, axis_index_groups)
 
     def mean(leaf: Any) -> Any:
@@ -110,33 +147,94 @@ def pmean(x: Any, axis_name: Axis, *, axis_index_groups: Groups = None) -> Any:
 
 
 def pmax(x: Any, axis_name: Axis, *, axis_index_groups: Groups = None) -> Any:
-    """The maximum over an axis. NaN propagates, where JAX on the CPU drops it."""
+    """Take the elementwise maximum over an axis: an all-reduce.
+
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        axis_index_groups: Lists of positions that split the axis into smaller groups. None is the
+            whole axis.
+
+    Returns:
+        The maximum, on every device. NaN propagates, where JAX on the CPU drops it.
+    """
     comm = _communicator("pmax", axis_name, axis_index_groups)
     return _each(lambda leaf: comm.all_reduce(leaf, "max"), x)
 
 
 def pmin(x: Any, axis_name: Axis, *, axis_index_groups: Groups = None) -> Any:
-    """The minimum over an axis. NaN propagates, where JAX on the CPU drops it."""
+    """Take the elementwise minimum over an axis: an all-reduce.
+
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        axis_index_groups: Lists of positions that split the axis into smaller groups. None is the
+            whole axis.
+
+    Returns:
+        The minimum, on every device. NaN propagates, where JAX on the CPU drops it.
+    """
     comm = _communicator("pmin", axis_name, axis_index_groups)
     return _each(lambda leaf: comm.all_reduce(leaf, "min"), x)
 
 
 def ppermute(x: Any, axis_name: Axis, perm: Iterable[Iterable[int]]) -> Any:
-    """Send by (source, destination) pairs of `axis_index`. One that gets nothing gets zeros."""
+    """Send arrays from device to device along an axis.
+
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        perm: The (source, destination) pairs of `axis_index`, the same on every device.
+
+    Returns:
+        What was sent to this device, or zeros if nothing was.
+
+    Raises:
+        ShardingError: If a position is not on the axis, or sends or receives twice.
+
+    Example:
+        >>> from meshsim import spmd
+        >>> spmd(lambda comm: int(ppermute(comm.rank + 10, "world", [(0, 1), (1, 2)])), 3)
+        [0, 10, 11]
+    """
     comm = _communicator("ppermute", axis_name)
     pairs = list(perm)
     return _each(lambda leaf: comm.permute(leaf, pairs), x)
 
 
 def pshuffle(x: Any, axis_name: Axis, perm: Sequence[int]) -> Any:
-    """Device i gets the `x` of device `perm[i]`."""
+    """Reorder the arrays of the devices along an axis.
+
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        perm: For each position, the one that it receives from.
+
+    Returns:
+        On device i, the `x` of device `perm[i]`.
+
+    Raises:
+        ShardingError: If `perm` does not have each index from 0 once.
+    """
     if sorted(perm) != list(range(len(perm))):
         raise ShardingError(f"pshuffle's perm must have each index from 0 once, not {perm!r}.")
     return ppermute(x, axis_name, zip(perm, range(len(perm)), strict=True))
 
 
 def pbroadcast(x: Any, axis_name: Axis, source: int) -> Any:
-    """Every device gets the `x` of the one at `source`."""
+    """Give every device along an axis the array of one of them.
+
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        source: The sender's `axis_index`.
+
+    Returns:
+        The sender's `x`.
+
+    Raises:
+        ShardingError: If the source is not on the axis.
+    """
     comm = _communicator("pbroadcast", axis_name)
     return _each(lambda leaf: comm.broadcast(leaf, source), x)
 
@@ -147,7 +245,19 @@ def _require_choice(to: str, *choices: str) -> None:
 
 
 def pcast(x: Any, axis_name: Axis, *, to: str) -> Any:
-    """It changes only the type that JAX tracks, so here it gives `x` as it is."""
+    """Accept JAX's change of an array's type. meshsim tracks no such type, so nothing happens.
+
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        to: "varying", "unreduced" or "reduced".
+
+    Returns:
+        `x` itself.
+
+    Raises:
+        ShardingError: If `to` is none of those.
+    """
     _communicator("pcast", axis_name)
     _require_choice(to, "varying", "unreduced", "reduced")
     return x
@@ -194,9 +304,29 @@ def all_gather(
     tiled: bool = False,
     to: str = "varying",
 ) -> Any:
-    """All devices' blocks, stacked on a new dimension `axis` or, if `tiled`, joined along it.
+    """Give every device along an axis the blocks of all.
 
-    `to` is the type that JAX gives the result, and changes no value.
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        axis_index_groups: Lists of positions that split the axis into smaller groups. None is the
+            whole axis.
+        axis: The dimension of the result along which the blocks lie.
+        tiled: Whether to join them along a dimension that they have, and not stack them on a new
+            one.
+        to: The type that JAX gives the result: "varying", "invarying" or "reduced". It changes no
+            value.
+
+    Returns:
+        The blocks, in order of `axis_index`.
+
+    Raises:
+        ShardingError: If there is no such dimension, or the blocks cannot be joined along it.
+
+    Example:
+        >>> from meshsim import spmd
+        >>> spmd(lambda comm: all_gather(np.full(2, comm.rank), "world").tolist(), 2)[0]
+        [[0, 0], [1, 1]]
     """
     _require_choice(to, "varying", "invarying", "reduced")
     comm = _communicator("all_gather", axis_name, axis_index_groups)
@@ -213,7 +343,28 @@ def psum_scatter(
     axis_index_groups: Groups = None,
     tiled: bool = False,
 ) -> Any:
-    """This device's part of the sum. Unless `tiled`, the scattered dimension is dropped."""
+    """Add up an array over an axis, and leave each device one part: a reduce-scatter.
+
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        scatter_dimension: The dimension that is cut among the devices.
+        axis_index_groups: Lists of positions that split the axis into smaller groups. None is the
+            whole axis.
+        tiled: If so, its length may be any multiple of the number of devices, and it stays.
+            Otherwise it must be that number, and is dropped.
+
+    Returns:
+        This device's part of the sum.
+
+    Raises:
+        ShardingError: If there is no such dimension, or it has the wrong length.
+
+    Example:
+        >>> from meshsim import spmd
+        >>> spmd(lambda comm: psum_scatter(np.arange(4), "world", tiled=True).tolist(), 2)
+        [[0, 2], [4, 6]]
+    """
     comm = _communicator("psum_scatter", axis_name, axis_index_groups)
     if axis_name == ():
         return x
@@ -234,7 +385,29 @@ def all_to_all(
     axis_index_groups: Groups = None,
     tiled: bool = False,
 ) -> Any:
-    """Cut `split_axis` among the devices, and stack what arrives on `concat_axis`, or join it."""
+    """Cut an array into a piece for each device, and put together the pieces that arrive.
+
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        split_axis: The dimension that is cut among the devices.
+        concat_axis: The dimension of the result along which the arrivals lie.
+        axis_index_groups: Lists of positions that split the axis into smaller groups. None is the
+            whole axis.
+        tiled: If so, both dimensions stay, and the one shrinks as the other grows. Otherwise the
+            first must be as long as the axis and is dropped, and the second is new.
+
+    Returns:
+        The pieces for this device, in order of their senders.
+
+    Raises:
+        ShardingError: If a dimension is missing, or has the wrong length.
+
+    Example:
+        >>> from meshsim import spmd
+        >>> spmd(lambda c: all_to_all(np.arange(2) + 10 * c.rank, "world", 0, 0).tolist(), 2)
+        [[0, 10], [1, 11]]
+    """
     comm = _communicator("all_to_all", axis_name, axis_index_groups)
 
     def exchange(leaf: Any) -> Array:
@@ -245,7 +418,21 @@ def all_to_all(
 
 
 def pswapaxes(x: Any, axis_name: Axis, axis: int, *, axis_index_groups: Groups = None) -> Any:
-    """Swap a dimension with the mesh axis, which must be as long."""
+    """Swap a dimension with a mesh axis: an all-to-all.
+
+    Args:
+        x: This device's array, or nested tuples, lists and dicts of arrays.
+        axis_name: A mesh axis, or a tuple of them.
+        axis: A dimension that is as long as the mesh axis.
+        axis_index_groups: Lists of positions that split the axis into smaller groups. None is the
+            whole axis.
+
+    Returns:
+        An array of the same shape. On device i, its entry j is entry i of device j.
+
+    Raises:
+        ShardingError: If there is no such dimension, or it has the wrong length.
+    """
     return all_to_all(x, axis_name, axis, axis, axis_index_groups=axis_index_groups)
 
 
@@ -260,11 +447,28 @@ def ragged_all_to_all(
     axis_name: Axis,
     axis_index_groups: Groups = None,
 ) -> Array:
-    """A copy of `output`, with runs of rows from each device's `operand` written into it.
+    """Exchange runs of rows whose lengths differ, as tokens are sent to their experts.
 
-    The four lists have the same number of entries for each device, in order. The run of entry i has
-    `send_sizes[i]` rows from `input_offsets[i]`, and its receiver puts it at `output_offsets[i]`.
-    `recv_sizes` are the lengths of the runs that arrive. The offsets take a second all-to-all.
+    The four lists have one entry for each run: the same number of runs for each device, in order of
+    device. The offsets take a second all-to-all.
+
+    Args:
+        operand: The rows that this device sends from.
+        output: The rows that the result starts as. It is not changed.
+        input_offsets: Where in `operand` each run starts.
+        send_sizes: How many rows each run has.
+        output_offsets: Where in its receiver's `output` each run goes.
+        recv_sizes: How many rows each run that arrives here has.
+        axis_name: A mesh axis, or a tuple of them.
+        axis_index_groups: Lists of positions that split the axis into smaller groups. None is the
+            whole axis.
+
+    Returns:
+        A copy of `output`, with the runs that arrived written into it.
+
+    Raises:
+        ShardingError: If the lists differ in length, a run lies outside its array, or a device
+            sends another number of rows than is expected.
     """
     comm = _communicator("ragged_all_to_all", axis_name, axis_index_groups)
     call = "ragged_all_to_all"

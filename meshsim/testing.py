@@ -23,14 +23,25 @@ __tracebackhide__ = True
 def assert_values(
     actual: ArrayLike, expected: ArrayLike, *, rtol: float = 0.0, atol: float = 0.0
 ) -> None:
-    """Assert the shape and the values. For a sharded array, a failure names a device.
+    """Assert an array's shape and values. For a sharded array, a failure names a device.
 
-    >>> import meshsim as ms
-    >>> assert_values(ms.shard([1, 2, 3, 4], ms.Mesh({"x": 2}), ms.P("x")), [1, 2, 0, 4])
-    Traceback (most recent call last):
-    AssertionError: 1 of 4 values differ. The first is at [2], on cpu:1: got 3, expected 0.
+    NaN equals NaN. Dtypes are not compared.
 
-    Values must be equal unless a tolerance is given. NaN equals NaN.
+    Args:
+        actual: What the code under test gave: a plain or a sharded array.
+        expected: The global value that it should have.
+        rtol: The error allowed, as a share of the expected value. The default allows none, since a
+            run repeats bit for bit.
+        atol: The error allowed on top of that, whatever the value.
+
+    Raises:
+        AssertionError: If the shapes differ, or a value does.
+
+    Example:
+        >>> import meshsim as ms
+        >>> assert_values(ms.shard([1, 2, 3, 4], ms.Mesh({"x": 2}), ms.P("x")), [1, 2, 0, 4])
+        Traceback (most recent call last):
+        AssertionError: 1 of 4 values differ. The first is at [2], on cpu:1: got 3, expected 0.
     """
     got = np.asarray(actual)
     wanted = np.asarray(expected)
@@ -57,7 +68,20 @@ def _holder(x: ShardedArray, index: tuple[int, ...]) -> Any:
 
 
 def assert_spec(x: ShardedArray, spec: PartitionSpec) -> None:
-    """Assert that an array is placed as `spec` says. A trailing None makes no difference."""
+    """Assert that each device holds the block that a spec gives it.
+
+    Args:
+        x: What the code under test gave.
+        spec: How it should be sharded. A trailing None makes no difference.
+
+    Raises:
+        AssertionError: If it is sharded otherwise, or not at all.
+        ShardingError: If the spec does not fit the array's mesh.
+
+    Example:
+        >>> import meshsim as ms
+        >>> assert_spec(ms.shard(np.eye(2), ms.Mesh({"x": 2}), ms.P("x")), ms.P("x", None))
+    """
     if not isinstance(x, ShardedArray):
         raise AssertionError(f"expected an array sharded as {spec}, but got {type(x).__name__}.")
     if not x.sharding.is_equivalent(NamedSharding(x.mesh, spec), x.ndim):
@@ -71,15 +95,25 @@ def assert_budget(
     bytes_moved: Quantity | None = None,
     time: Quantity | None = None,
 ) -> None:
-    """Assert that a trace communicated no more than this.
+    """Assert that a trace communicated no more than a budget allows.
 
-    >>> import meshsim as ms
-    >>> with ms.trace() as t:
-    ...     _ = ms.spmd(lambda comm: comm.all_reduce(np.ones(128)), 4)
-    >>> assert_budget(t, {"all_reduce": 1}, bytes_moved="6KiB", time="1ms")
+    Args:
+        trace: From `trace` or `predict`.
+        collectives: The names of those that are allowed, or a mapping from each to the most calls
+            that one device may take part in. A message is a "send". None allows any.
+        bytes_moved: The most that all devices together may receive, in bytes or as text such as
+            "6KiB".
+        time: The longest predicted time, compute included, in seconds or as text such as "1ms".
 
-    `collectives` names those that are allowed, or maps each to the most calls that one device may
-    take part in. A message is a "send". `time` is predicted, and includes compute.
+    Raises:
+        AssertionError: If it is over budget. The message shows the trace.
+        ShardingError: If no budget is given, or a collective is unknown.
+
+    Example:
+        >>> import meshsim as ms
+        >>> with ms.trace() as t:
+        ...     _ = ms.spmd(lambda comm: comm.all_reduce(np.ones(128)), 4)
+        >>> assert_budget(t, {"all_reduce": 1}, bytes_moved="6KiB", time="1ms")
     """
     if collectives is None and bytes_moved is None and time is None:
         raise ShardingError("assert_budget needs a budget: collectives, bytes_moved or time.")

@@ -52,35 +52,42 @@ class ShardedArray(Operators):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the global value."""
         return self._tiling.shape
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements of the global value."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """The size of the global value."""
+        """The size of the global value, in bytes. Replicas and partial sums count once."""
         return self._tiling.piece_bytes
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the elements, in this machine's byte order."""
         return self._tiling.dtype
 
     @property
     def mesh(self) -> Mesh:
+        """The devices that it is spread over."""
         return self._mesh
 
     @property
     def spec(self) -> PartitionSpec:
+        """Which mesh axes cut each dimension, and which hold partial sums."""
         return self._tiling.spec
 
     @property
     def sharding(self) -> NamedSharding:
+        """Its mesh and its spec together."""
         return NamedSharding(self._mesh, self.spec)
 
     @property
@@ -132,7 +139,11 @@ class ShardedArray(Operators):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Shard:
-    """What one device holds."""
+    """What one device holds.
+
+    Attributes:
+        device: The holder.
+    """
 
     device: Device
     _array: ShardedArray
@@ -145,6 +156,7 @@ class Shard:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Its own shape. Where a dimension does not divide evenly, later shards are shorter."""
         return self._array._tiling.block_shape(self._block)
 
     @property

@@ -27,11 +27,24 @@ def _checked_tiling(shape: Shape, dtype: DTypeLike, mesh: Mesh, spec: PartitionS
 
 
 def abstract(shape: Shape, dtype: DTypeLike, mesh: Mesh, spec: PartitionSpec) -> ShardedArray:
-    """An array with no data. Every operation works on it, and is priced, at any size.
+    """Make an array with no data. Every operation works on it, and is priced, at any size.
 
-    >>> from meshsim import P
-    >>> abstract((10**6, 10**6), "bfloat16", Mesh({"x": 1000}), P("x")).shards[-1].shape
-    (1000, 1000000)
+    Args:
+        shape: That of the global value.
+        dtype: A NumPy dtype or its name, such as "bfloat16". It sets the bytes that move.
+        mesh: The devices to spread it over.
+        spec: Which mesh axes cut each dimension, and which hold partial sums.
+
+    Returns:
+        An array whose shards have shapes and places, but no values.
+
+    Raises:
+        ShardingError: If the shape or dtype is malformed, or the spec does not fit it or the mesh.
+
+    Example:
+        >>> from meshsim import P
+        >>> abstract((10**6, 10**6), "bfloat16", Mesh({"x": 1000}), P("x")).shards[-1].shape
+        (1000, 1000000)
     """
     return ShardedArray(mesh, _checked_tiling(shape, dtype, mesh, spec), None)
 
@@ -39,11 +52,26 @@ def abstract(shape: Shape, dtype: DTypeLike, mesh: Mesh, spec: PartitionSpec) ->
 def shard(array: ArrayLike, mesh: Mesh, spec: PartitionSpec) -> ShardedArray:
     """Copy an array onto a mesh.
 
-    >>> from meshsim import P
-    >>> [s.data.tolist() for s in shard(range(5), Mesh({"x": 4}), P("x")).shards]
-    [[0, 1], [2, 3], [4], []]
+    A dimension that does not divide evenly is cut into chunks of `ceil(size / n)`.
 
-    Along an unreduced axis, the first device gets the value and the others get zeros.
+    Args:
+        array: The global value.
+        mesh: The devices to spread it over.
+        spec: Which mesh axes cut each dimension, and which hold partial sums. Along an unreduced
+            axis, the first device gets the value and the others get zeros.
+
+    Returns:
+        An immutable copy, of which each device holds its block.
+
+    Raises:
+        ShardingError: If the array is ragged or holds objects, or the spec does not fit it or the
+            mesh.
+        OutOfMemoryError: If the data would take over half of the host's memory. Use `abstract`.
+
+    Example:
+        >>> from meshsim import P
+        >>> [s.data.tolist() for s in shard(range(5), Mesh({"x": 4}), P("x")).shards]
+        [[0, 1], [2, 3], [4], []]
     """
     value = as_native(array, ShardingError)
     target = _checked_tiling(value.shape, value.dtype, mesh, spec)
@@ -54,11 +82,25 @@ def shard(array: ArrayLike, mesh: Mesh, spec: PartitionSpec) -> ShardedArray:
 
 
 def from_shards(arrays: Iterable[ArrayLike], mesh: Mesh, spec: PartitionSpec) -> ShardedArray:
-    """Copy one array onto each device, in mesh order. Replicas must have the same bits.
+    """Make a sharded array out of what each device is to hold.
 
-    >>> from meshsim import P
-    >>> np.asarray(from_shards([[1, 2], [10, 20]], Mesh({"x": 2}), P(unreduced={"x"}))).tolist()
-    [11, 22]
+    Args:
+        arrays: One for each device, in mesh order. Replicas must have the same bits.
+        mesh: The devices that hold them.
+        spec: How they fit together: which axes cut each dimension, and which hold partial sums.
+
+    Returns:
+        An immutable copy. Its shape follows from the shards' and the spec.
+
+    Raises:
+        ShardingError: If there is not one array for each device, their dtypes or shapes do not fit
+            together, or replicas differ.
+        OutOfMemoryError: If the data would take over half of the host's memory. Use `abstract`.
+
+    Example:
+        >>> from meshsim import P
+        >>> np.asarray(from_shards([[1, 2], [10, 20]], Mesh({"x": 2}), P(unreduced={"x"}))).tolist()
+        [11, 22]
     """
     shards = [as_native(array, ShardingError) for array in arrays]
     if len(shards) != NamedSharding(mesh, spec).mesh.size:

@@ -64,9 +64,18 @@ def _build(blocks: list[str], counts: list[int], links: list[Cable], name: str) 
 
 
 def read_astra_sim(path: str | os.PathLike[str]) -> Topology:
-    """An ideal topology with a Ring, FullyConnected or Switch block along each dimension.
+    """Read the network of ASTRA-sim's analytical backend.
 
-    Bandwidths are GB/s (1e9 bytes) and latencies ns, for each link and direction.
+    Args:
+        path: A YAML file with `topology`, `npus_count`, `bandwidth` and `latency`. Bandwidths are
+            GB/s (1e9 bytes) and latencies ns, for each link and direction.
+
+    Returns:
+        An ideal topology with a Ring, FullyConnected or Switch block along each dimension.
+
+    Raises:
+        FormatError: If the file cannot be read, a key or a block is unknown, or the lists differ in
+            length.
     """
     document = read_yaml(path)
     try:

@@ -134,10 +134,20 @@ def hardware_in(path: str | os.PathLike[str]) -> set[str]:
 def read_measurements(
     path: str | os.PathLike[str], *, hardware: str | None = None, decimal: str | None = None
 ) -> list[Measurement]:
-    """Read a CSV with the columns collective, nodes, devices_per_node, bytes and time_us.
+    """Read measured times of collectives from a CSV file.
 
-    `hardware` keeps only the rows with that value in a column of that name. `decimal` is "." or
-    ",", for a file whose numbers do not show which it uses.
+    Args:
+        path: A table with the columns collective, nodes, devices_per_node, bytes and time_us.
+            Commas, semicolons, tabs or bars may separate its cells.
+        hardware: Keep only the rows with this value in a column of that name. None keeps all.
+        decimal: "." or ",". None takes the mark that the file's numbers show.
+
+    Returns:
+        A measurement for each row, for `calibrate`.
+
+    Raises:
+        FormatError: If a column is missing, a row is damaged, or a number is ambiguous. It names
+            the line.
     """
     if decimal not in (None, ".", ","):
         raise FormatError(f"decimal must be '.' or ',', not {decimal!r}.")

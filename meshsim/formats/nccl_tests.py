@@ -189,11 +189,24 @@ def read_nccl_tests(
     algorithm: str | None = None,
     skip_bad_rows: bool = False,
 ) -> list[Measurement]:
-    """The out-of-place times of every run in a log, or in -J's JSON, without rows of size 0.
+    """Read the timings that nccl-tests or rccl-tests printed.
 
-    `collective` is for runs that do not name theirs. `nodes` and `devices_per_node` override the
-    list of ranks, and `algorithm` overrides NCCL_ALGO. A row that is garbled or failed its data
-    check is an error; with `skip_bad_rows` it is left out, with a warning.
+    Args:
+        path: A log of one run or several, or the JSON of `-J`.
+        collective: What was run, for runs that do not say. None works it out from the columns.
+        nodes: How many hosts took part. None counts them in the log's list of ranks.
+        devices_per_node: How many ranks each had. None counts those too.
+        algorithm: The one that was forced. None goes by NCCL_ALGO, if the log shows it.
+        skip_bad_rows: Whether to leave out, with a warning, a row that is garbled or failed its
+            data check. Otherwise that is an error.
+
+    Returns:
+        The out-of-place time of each row whose size is not 0, for `calibrate`.
+
+    Raises:
+        FormatError: If there is a bad row or no usable one, or a run's collective or size is
+            unclear. It names the line, and the argument that settles it.
+        ScheduleError: If `collective` is unknown.
     """
     given = None if collective is None else checked_collective(collective)
     overrides = [

@@ -128,20 +128,34 @@ def read_nccl_topology(
     oversubscription: float | None = None,
     device_type: DeviceType = ANY_GPU,
 ) -> Topology:
-    """An ideal cluster of `nodes` nodes, each wired as NCCL_TOPO_FILE or NCCL_TOPO_DUMP_FILE says.
+    """Read a host's wiring from NCCL's or RCCL's XML, and build a cluster of such hosts.
 
-    nvlink_bandwidth: of one NVLink or xGMI link, in each direction.
-    nvlinks: from each GPU to an NVLink switch, for a hint file, which lists none. 0 is PCIe only.
-    pcie_bandwidth, nic_bandwidth: of each link and NIC, in place of the file's.
-    socket_bandwidth: from a NUMA node to the others.
-    nics: the names of those that carry traffic between nodes: by default, all. For a file that
-        has none, how many there are.
-    oversubscription: of the leaves between nodes: 4 means 4:1.
-    device_type: of the GPUs, if kernels are to be timed on them.
+    Bandwidths are for each direction, in bytes a second or as text such as "25GB/s". What neither
+    the file nor an argument gives is assumed, and named in a warning and in the result's `notes`.
 
-    What neither the file nor an argument gives is assumed, and named in a warning and in the
-    result's `notes`. Raises FormatError if the file is damaged, declares entities, or has no GPU.
-    docs/clusters.md has an example.
+    Args:
+        path: A dump from NCCL_TOPO_DUMP_FILE, or a cloud's hint file for NCCL_TOPO_FILE.
+        nodes: How many such hosts the cluster has.
+        nvlink_bandwidth: That of one NVLink or xGMI link. None goes by the GPUs' generation.
+        nvlinks: How many lead from each GPU to an NVLink switch, for a hint file, which lists none.
+            0 is PCIe only.
+        pcie_bandwidth: That of each PCIe link, in place of the file's.
+        socket_bandwidth: From a NUMA node to the others. None is that of a GPU's PCIe link.
+        nic_bandwidth: That of each NIC, in place of the file's.
+        nics: The names of those that carry traffic between nodes. None is all. For a file that
+            lists none, how many there are.
+        oversubscription: A leaf switch's bandwidth down over its bandwidth up: 4 means 4:1. None is
+            1.
+        device_type: The GPUs' memory and speed. The default has no FLOP/s, so pass one if kernels
+            are to be timed.
+
+    Returns:
+        An ideal topology, with a rail for each NIC.
+
+    Raises:
+        FormatError: If the file is damaged, declares entities, has no GPU, or contradicts `nics` or
+            `nvlinks`.
+        TopologyError: If a count or a bandwidth is out of range.
     """
     host = read_tree(path)
     nodes = device_count(nodes, "nodes")

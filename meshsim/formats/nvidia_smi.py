@@ -75,13 +75,33 @@ def read_nvidia_smi(
     oversubscription: float = 1,
     device_type: DeviceType = ANY_GPU,
 ) -> Topology:
-    """An ideal cluster of `nodes` nodes, each wired as the matrix says.
+    """Read a host's wiring from `nvidia-smi topo -m`, and build a cluster of such hosts.
 
-    The matrix has no speeds, so check the defaults: one NVLink before Blackwell, PCIe 4.0 x16, and
-    that again between sockets. `nics` names the NICs that carry traffic between nodes (all of
-    them, by default) or, for a matrix with none, says how many there are.
+    The matrix has no speeds, so check the defaults. Bandwidths are for each direction, in bytes a
+    second or as text such as "25GB/s". A GPU that has lost links to its NVLink switch is named in a
+    warning, and in the result's `notes`.
 
-    A GPU that has lost links to its NVLink switch is named in a warning, and in `notes`.
+    Args:
+        path: The command's output, as it was printed or pasted.
+        nodes: How many such hosts the cluster has.
+        nvlink_bandwidth: That of one NVLink. The default holds from V100 to H200.
+        pcie_bandwidth: That of each PCIe link. The default is PCIe 4.0 x16.
+        socket_bandwidth: From a socket to the others. None is that of a PCIe link.
+        nic_bandwidth: That of each NIC. The default is HDR InfiniBand.
+        nics: The names of those that carry traffic between nodes. None is all. For a matrix that
+            lists none, how many there are.
+        nvswitch: Whether NV# counts links to a switch, and not to each peer. None works that out,
+            which it can but for NV6 among 3 or 4 GPUs.
+        oversubscription: A leaf switch's bandwidth down over its bandwidth up: 4 means 4:1.
+        device_type: The GPUs' memory and speed. The default has no FLOP/s, so pass one if kernels
+            are to be timed.
+
+    Returns:
+        An ideal topology, with a rail for each NIC.
+
+    Raises:
+        FormatError: If the matrix is damaged, is ambiguous, or contradicts `nics` or `nvswitch`.
+        TopologyError: If a count or a bandwidth is out of range.
     """
     matrix = read_matrix(path)
     nodes = device_count(nodes, "nodes")

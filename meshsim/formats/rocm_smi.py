@@ -120,17 +120,32 @@ def read_rocm_smi(
     oversubscription: float | None = None,
     device_type: DeviceType = ANY_GPU,
 ) -> Topology:
-    """An ideal cluster of `nodes` nodes, each wired as `rocm-smi --showtopo` says.
-
-    xgmi_bandwidth: between two GPUs that are linked directly, in each direction.
-    pcie_bandwidth, socket_bandwidth: from a GPU to its socket, and from there to the others.
-    nics, nic_bandwidth: how many NICs a node has, and how fast each is.
-    oversubscription: of the leaves between nodes: 4 means 4:1.
-    device_type: of the GPUs, if kernels are to be timed on them.
+    """Read a host's wiring from `rocm-smi --showtopo`, and build a cluster of such hosts.
 
     The output has no speeds and no NICs. What is left out here is assumed, and named in a warning
-    and in the result's `notes`. Raises FormatError if a table is missing or damaged.
-    docs/clusters.md has an example.
+    and in the result's `notes`. Bandwidths are for each direction, in bytes a second or as text
+    such as "25GB/s".
+
+    Args:
+        path: The command's whole output, for one host.
+        nodes: How many such hosts the cluster has.
+        xgmi_bandwidth: Between two GPUs that are linked directly. None is an MI200's or, in a mesh
+            of over five GPUs, an MI300's.
+        pcie_bandwidth: From a GPU to its socket. None is that of the same generation.
+        socket_bandwidth: From a socket to the others. None is that of a PCIe link.
+        nic_bandwidth: That of each NIC. None is the fastest common one that a PCIe link can feed.
+        nics: How many a node has. None is one for each GPU, if there are several nodes.
+        oversubscription: A leaf switch's bandwidth down over its bandwidth up: 4 means 4:1. None is
+            1.
+        device_type: The GPUs' memory and speed. The default has no FLOP/s, so pass one if kernels
+            are to be timed.
+
+    Returns:
+        An ideal topology, with a rail for each NIC.
+
+    Raises:
+        FormatError: If a table is missing or damaged.
+        TopologyError: If a count or a bandwidth is out of range.
     """
     tables = _read_tables(str(path))
     nodes = device_count(nodes, "nodes")

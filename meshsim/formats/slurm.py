@@ -176,16 +176,29 @@ def read_slurm_topology(
     nic_bandwidth: Quantity | None = None,
     fabric: str | None = None,
 ) -> Topology:
-    """The switches of a topology.conf, over nodes of one machine and with its calibration.
+    """Read a cluster's switches or blocks from Slurm.
 
-    machine: a name that `hardware` knows, or a machine's YAML file.
-    oversubscription: a switch's bandwidth down over its bandwidth up. One number is that of the
-        leaves, and a list has one for each level, leaves first. The rest are 1.
-    devices_per_node, nics_per_node, nic_bandwidth, fabric: as for `hardware`.
+    The file has no bandwidths, so what is assumed is named in a warning and in the result's
+    `notes`.
 
-    The result's `hosts` has the nodes' names in the file's order, and its `ranks_on` places a job
-    on a node list. The file has no bandwidths, so what is assumed is named in a warning and in
-    `notes`. Raises FormatError if the file is damaged. docs/clusters.md has an example.
+    Args:
+        path: A topology.conf, or the output of `scontrol show topology`.
+        machine: What each node is: a name that `hardware` knows, or a machine's YAML file.
+        oversubscription: A switch's bandwidth down over its bandwidth up. One number is that of the
+            leaves, and a list has one for each level, leaves first. The rest are 1.
+        devices_per_node: How many of a node's devices to use. None is all.
+        nics_per_node: How many NICs a node has. None is the machine's own number.
+        nic_bandwidth: That of each NIC, in bytes a second or as text such as "400Gb/s". None is the
+            machine's own.
+        fabric: The kind of network between nodes, as for `hardware`. None is the machine's own.
+
+    Returns:
+        A topology with the machine's calibration. Its `hosts` has the nodes' names in the file's
+        order, and its `ranks_on` places a job on a node list.
+
+    Raises:
+        FormatError: If the file is damaged, or lists no nodes.
+        TopologyError: If the machine is unknown, or an argument does not fit it or the file.
     """
     design = machines.machine(machine)
     notes = Notes(path)

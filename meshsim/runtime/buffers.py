@@ -16,15 +16,22 @@ _SMALL = 2**20
 
 
 class LocalBuffers(tuple[Array, ...]):
-    """Several arrays of one rank, of one shape and dtype, that take part in one call, in place.
+    """Several arrays of one rank that take part in one call, in place, as in Caffe2.
 
-    >>> from meshsim import spmd
-    >>> def program(comm):
-    ...     a, b = np.array([1]), np.array([10])
-    ...     comm.all_reduce(LocalBuffers([a, b]))
-    ...     return a.item(), b.item()
-    >>> spmd(program, 2)
-    [(22, 22), (22, 22)]
+    Args:
+        arrays: Writable arrays of one shape and dtype. Each counts as one more contribution.
+
+    Raises:
+        ShardingError: If there are none, one is read-only, or their shapes or dtypes differ.
+
+    Example:
+        >>> from meshsim import spmd
+        >>> def program(comm):
+        ...     a, b = np.array([1]), np.array([10])
+        ...     comm.all_reduce(LocalBuffers([a, b]))
+        ...     return a.item(), b.item()
+        >>> spmd(program, 2)
+        [(22, 22), (22, 22)]
     """
 
     __slots__ = ()

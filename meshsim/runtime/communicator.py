@@ -44,7 +44,13 @@ class Options(TypedDict, total=False):
 
 
 class Communicator(Endpoint):
-    """What `spmd` gives each rank. Every member must make the same collectives in the same order.
+    """One rank's handle on a group of ranks. `spmd` gives one to each.
+
+    `comm[axis]` is the communicator of the ranks that differ from this one only along a mesh axis.
+    Roots and peers count from 0 in the communicator in hand.
+
+    Every member must make the same collectives in the same order, or the run ends with a
+    MismatchError or a DeadlockError. A bad argument raises ShardingError on its own rank.
 
     Each collective returns new, writable arrays, and takes these options:
 
@@ -53,6 +59,11 @@ class Communicator(Endpoint):
     - `algorithm`: a name or a Schedule, which the data then follows, rounding at each hop.
     - `label`: text that must match on all the ranks that give one.
     - `async_op=True`: return a Request at once.
+
+    Example:
+        >>> from meshsim import spmd
+        >>> spmd(lambda comm: comm.reduce_scatter([1, 10 * comm.rank]).item(), 2)
+        [2, 10]
     """
 
     def __getitem__(self, axis: Axis) -> "Communicator":
@@ -64,7 +75,15 @@ class Communicator(Endpoint):
         return communicator_of(self._rank, self._group.along(axes, self._rank.number))
 
     def split(self, color: Hashable, key: Number = 0) -> "Communicator | None":
-        """A communicator for each colour, in order of `key` and then of rank. None joins none."""
+        """Divide the ranks into new communicators, as MPI does. Every member must call it.
+
+        Args:
+            color: Ranks that give the same one end up together. None joins no communicator.
+            key: Orders the ranks of the new one. Those with equal keys keep their order.
+
+        Returns:
+            This rank's new communicator, or None.
+        """
         if not isinstance(color := single(color), Hashable):
             raise ShardingError(f"a colour is a number, a string or a tuple, not {color!r}.")
         key = whole_number(single(key), "the key", ShardingError, -(2**63))
@@ -72,25 +91,64 @@ class Communicator(Endpoint):
         return group and communicator_of(self._rank, group)
 
     def clone(self) -> "Communicator":
-        """A communicator of the same ranks, whose calls never match this one's."""
+        """Make another communicator of the same ranks. Every member must call it.
+
+        Returns:
+            One whose calls never match this one's.
+        """
         return communicator_of(self._rank, meet(self, Terms("clone"), None))
 
     def barrier(self, **options: Unpack[Options]) -> Any:
-        """Wait until every rank is here."""
+        """Wait until every rank is here.
+
+        Args:
+            **options: Those that the class lists.
+
+        Returns:
+            None, or a Request with `async_op=True`.
+        """
         return self._collective(Terms("barrier"), None, **options)
 
     def all_reduce(self, x: ArrayLike, op: str = "sum", **options: Unpack[Options]) -> Any:
-        """Every rank gets the reduction of all ranks' `x`."""
+        """Combine the arrays of all ranks, for all ranks.
+
+        Args:
+            x: This rank's array, or LocalBuffers. All have one shape and dtype.
+            op: The reduction, as for `meshsim.all_reduce`.
+            **options: Those that the class lists.
+
+        Returns:
+            The elementwise reduction.
+        """
         return self._reduction("all_reduce", x, None, op, options)
 
     def reduce(
         self, x: ArrayLike, root: Number = 0, op: str = "sum", **options: Unpack[Options]
     ) -> Any:
-        """The root gets the reduction, and the others None."""
+        """Combine the arrays of all ranks, for one of them.
+
+        Args:
+            x: This rank's array. All have one shape and dtype.
+            root: The rank that gets the result.
+            op: The reduction, as for `meshsim.all_reduce`.
+            **options: Those that the class lists.
+
+        Returns:
+            The elementwise reduction on the root, and None elsewhere.
+        """
         return self._reduction("reduce", x, self._root(root), op, options)
 
     def broadcast(self, x: ArrayLike | None, root: Number = 0, **options: Unpack[Options]) -> Any:
-        """Every rank gets the root's `x`. The others pass None, or an array of its kind."""
+        """Give every rank the array of one.
+
+        Args:
+            x: On the root, the array. The others pass None, or an array of its shape and dtype.
+            root: The rank that sends.
+            **options: Those that the class lists.
+
+        Returns:
+            The root's array.
+        """
         root = self._root(root)
         if x is None and root != self.rank:
             return self._collective(Terms("broadcast", root=root), None, **options)
@@ -99,23 +157,56 @@ class Communicator(Endpoint):
         return self._collective(terms, data, _in_place(x), **options)
 
     def all_gather(self, x: ArrayLike, **options: Unpack[Options]) -> Any:
-        """Every rank gets the list of all ranks' `x`, which may differ in shape."""
+        """Give every rank the arrays of all.
+
+        Args:
+            x: This rank's array. All have one dtype, but may differ in shape.
+            **options: Those that the class lists.
+
+        Returns:
+            A list of them, in order of rank.
+        """
         return self._gathering("all_gather", x, None, options)
 
     def gather(self, x: ArrayLike, root: Number = 0, **options: Unpack[Options]) -> Any:
-        """The root gets the list of all ranks' `x`, and the others None."""
+        """Give one rank the arrays of all.
+
+        Args:
+            x: This rank's array. All have one dtype, but may differ in shape.
+            root: The rank that gets them.
+            **options: Those that the class lists.
+
+        Returns:
+            On the root, a list of them in order of rank. Elsewhere, None.
+        """
         return self._gathering("gather", x, self._root(root), options)
 
     def scatter(self, xs: Any, root: Number = 0, **options: Unpack[Options]) -> Any:
-        """Rank i gets the root's `xs[i]`. The others' `xs` is not read."""
+        """Hand out one rank's pieces.
+
+        Args:
+            xs: On the root, one array for each rank. On the others it is not read.
+            root: The rank that sends.
+            **options: Those that the class lists.
+
+        Returns:
+            On rank i, the root's `xs[i]`.
+        """
         root = self._root(root)
         data = pieces_of(xs, self.world_size, "scatter") if root == self.rank else None
         return self._collective(Terms("scatter", root=root), data, **options)
 
     def reduce_scatter(self, xs: Any, op: str = "sum", **options: Unpack[Options]) -> Any:
-        """Rank i gets the reduction of all ranks' `xs[i]`.
+        """Combine the pieces of all ranks, each for the rank that it belongs to.
 
-        Each of several LocalBuffers is cut evenly, and its own part is overwritten and returned.
+        Args:
+            xs: One array for each rank. Or LocalBuffers, each of which is cut evenly, and has its
+                own part overwritten and returned.
+            op: The reduction, as for `meshsim.all_reduce`.
+            **options: Those that the class lists.
+
+        Returns:
+            On rank i, the reduction of all ranks' `xs[i]`.
         """
         n = self.world_size
         own = None
@@ -131,7 +222,15 @@ class Communicator(Endpoint):
         return self._collective(terms, data, own, **options)
 
     def all_to_all(self, xs: Any, **options: Unpack[Options]) -> Any:
-        """Rank i gets the list of all ranks' `xs[i]`. Pieces may differ in shape, or be empty."""
+        """Send each rank a piece of its own, and get one from each.
+
+        Args:
+            xs: One array for each rank. They may differ in shape, or be empty.
+            **options: Those that the class lists.
+
+        Returns:
+            On rank i, the list of all ranks' `xs[i]`.
+        """
         data = pieces_of(xs, self.world_size, "all_to_all")
         terms = Terms("all_to_all", dtype=data[0].dtype)
         return self._collective(terms, data, pieces=self.world_size, **options)
@@ -139,7 +238,16 @@ class Communicator(Endpoint):
     def permute(
         self, x: ArrayLike, pairs: Iterable[Iterable[int]], **options: Unpack[Options]
     ) -> Any:
-        """Send `x` by (source, destination) pairs. A rank that gets nothing gets zeros."""
+        """Send arrays from rank to rank, all at once.
+
+        Args:
+            x: This rank's array. All have one shape and dtype.
+            pairs: The (source, destination) ranks, the same on every rank.
+            **options: Those that the class lists.
+
+        Returns:
+            What was sent to this rank, or zeros if nothing was.
+        """
         data = array_of(x, "permute")
         listed = checked_pairs(pairs, self.world_size, ShardingError)
         _require_fit(data, options)
@@ -147,7 +255,15 @@ class Communicator(Endpoint):
         return self._collective(terms, [data], **options)
 
     def send_recv(self, x: ArrayLike, **options: Unpack[Options]) -> Any:
-        """A shift round the ring: each rank gets the `x` of the rank before it."""
+        """Shift arrays one place round the ring of ranks.
+
+        Args:
+            x: This rank's array. All have one shape and dtype.
+            **options: Those that the class lists.
+
+        Returns:
+            The `x` of the rank before this one. Rank 0 gets the last rank's.
+        """
         data = array_of(x, "send_recv")
         _require_fit(data, options)
         terms = Terms("send_recv", dtype=data.dtype, shape=data.shape)

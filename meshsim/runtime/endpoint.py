@@ -52,6 +52,7 @@ class Endpoint:
 
     @property
     def device(self) -> Device:
+        """The device that this rank runs on."""
         return self.mesh.devices[self._rank.number]
 
     @property
@@ -76,9 +77,17 @@ class Endpoint:
         *,
         dtype: DTypeLike = "bfloat16",
     ) -> None:
-        """Advance this rank's predicted clock: by `seconds`, or else by `flops` at peak speed.
+        """Advance this rank's predicted clock. Nothing sleeps, and Python's own time never counts.
 
-        In place of seconds it takes a kernel of `meshsim.compute`, which each device times itself.
+        Args:
+            seconds: How long, as a number or as text such as "50us". Or a kernel of
+                `meshsim.compute`, which each device times itself.
+            flops: The work done. With no `seconds`, it takes as long as at the device's peak speed.
+            dtype: Which peak speed that is. The default is what most training computes in.
+
+        Raises:
+            ShardingError: If neither `seconds` nor `flops` is given.
+            TopologyError: If the time must come from a device that has no speed for it.
         """
         self._require_alive()
         if seconds is None and flops is None:
@@ -107,7 +116,18 @@ class Endpoint:
         raw: bool = False,
         label: str | None = None,
     ) -> None:
-        """Send an array, and wait until it is received. With `raw`, only its bytes travel."""
+        """Send an array, and wait until it is received.
+
+        Args:
+            x: The array.
+            dst: The receiver's rank in this communicator.
+            tag: A number from 0, by which the receiver can ask for this message.
+            raw: Whether only its bytes travel, with no shape or dtype.
+            label: Text that must match the receiver's, if that gives one too.
+
+        Raises:
+            ShardingError: If `dst` is not a rank of this communicator, or the tag is negative.
+        """
         self._send(x, dst, tag, raw, label, asynchronous=False)
 
     def isend(
@@ -119,14 +139,36 @@ class Endpoint:
         raw: bool = False,
         label: str | None = None,
     ) -> Request:
-        """Start a `send`."""
+        """Start a `send`, and go on. The array must not change until the request is waited for.
+
+        Args:
+            x: The array.
+            dst: The receiver's rank in this communicator.
+            tag: A number from 0, by which the receiver can ask for this message.
+            raw: Whether only its bytes travel, with no shape or dtype.
+            label: Text that must match the receiver's, if that gives one too.
+
+        Returns:
+            A request whose `wait` returns once the message is received.
+        """
         request: Request = self._send(x, dst, tag, raw, label, asynchronous=True)
         return request
 
     def recv(self, src: Number | None = None, tag: Number | None = None, **options: Any) -> Array:
-        """Wait for a message. None takes any source or any tag.
+        """Wait for a message. Of those that fit, it takes the first that was sent.
 
-        Options: `out`, an array to fill; `raw=True`, to take any bytes that fill it; and `label`.
+        Args:
+            src: The sender's rank in this communicator. None takes any.
+            tag: The message's tag. None takes any.
+            **options: `out`, an array to fill; `raw=True`, to take any bytes that fill `out`; and
+                `label`, which must match the sender's.
+
+        Returns:
+            A new array, or `out`.
+
+        Raises:
+            ShardingError: If `src` is not a rank of this communicator, or `raw` comes without
+                `out`.
         """
         data: Array = self._receive(src, tag, False, async_op=False, **options)
         return data
@@ -134,14 +176,32 @@ class Endpoint:
     def irecv(
         self, src: Number | None = None, tag: Number | None = None, **options: Any
     ) -> Request:
-        """Start a `recv`."""
+        """Start a `recv`, and go on.
+
+        Args:
+            src: The sender's rank in this communicator. None takes any.
+            tag: The message's tag. None takes any.
+            **options: Those of `recv`.
+
+        Returns:
+            A request whose `wait` returns the array.
+        """
         request: Request = self._receive(src, tag, False, async_op=True, **options)
         return request
 
     def recv_from(
         self, src: Number | None = None, tag: Number | None = None, **options: Any
     ) -> Any:
-        """Like `recv`, but it gives (data, sender, tag). It also takes `async_op`."""
+        """Wait for a message, and learn who sent it.
+
+        Args:
+            src: The sender's rank in this communicator. None takes any.
+            tag: The message's tag. None takes any.
+            **options: Those of `recv`, and `async_op=True`, to get a Request.
+
+        Returns:
+            The array, the sender's rank and the tag.
+        """
         return self._receive(src, tag, True, **options)
 
     def _send(

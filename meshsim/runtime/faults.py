@@ -10,9 +10,22 @@ from meshsim.units import Quantity, parse_time
 
 @dataclass(frozen=True)
 class Kill:
-    """Stop a rank as it makes its `call`-th communication call, counting from 1.
+    """A fault for `spmd` that stops a rank, as a crash would.
 
-    Its result is None. Ranks that then wait for it end the run with a DeadlockError.
+    The rank's result is None. Ranks that then wait for it end the run with a DeadlockError.
+
+    Args:
+        rank: Its number in mesh order.
+        call: The communication call at which it stops, counting from 1. That call is not made.
+
+    Raises:
+        ShardingError: If `call` is not a whole number of at least 1.
+
+    Example:
+        >>> from meshsim import spmd
+        >>> spmd(lambda comm: comm.barrier(), 2, faults=[Kill(1)])
+        Traceback (most recent call last):
+        meshsim.errors.DeadlockError: no rank can go on...
     """
 
     rank: int
@@ -24,9 +37,16 @@ class Kill:
 
 @dataclass(frozen=True)
 class Slow:
-    """Make a straggler: its compute takes `factor` times as long, and each call `delay` longer.
+    """A fault for `spmd` that makes a straggler. Only predicted time changes: nothing sleeps.
 
-    Only predicted time changes. Nothing sleeps.
+    Args:
+        rank: Its number in mesh order.
+        factor: How many times as long its compute takes.
+        delay: How late it is for each communication call, in seconds or as text such as "1ms".
+
+    Raises:
+        ShardingError: If the factor is not above zero.
+        FormatError: If the delay is not a time.
     """
 
     rank: int

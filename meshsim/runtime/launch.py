@@ -36,14 +36,34 @@ def spmd(
     timeout: Quantity | None = None,
     faults: Iterable[Kill | Slow] = (),
 ) -> list[Result]:
-    """Call `program(comm, *args)` on every rank, and return the results in mesh order.
+    """Run one function on every rank of a mesh.
 
-    >>> mesh = Mesh({"dp": 2, "tp": 2})
-    >>> spmd(lambda comm: int(comm["tp"].all_reduce(comm.rank)), mesh)
-    [1, 1, 5, 5]
+    Ranks are threads that take turns in a fixed order, so a run repeats exactly. An error on one
+    rank ends the run, and is raised here with a note that names the rank.
 
-    Ranks take turns in a fixed order. `seed` picks another legal order, to flush out races.
-    `timeout` limits the real seconds of the run, and reports the rank that was running.
+    Args:
+        program: Called as `program(comm, *args)`, with the rank's own Communicator.
+        mesh_or_size: The mesh, or a number of ranks, which then lie along one axis, "world". There
+            may be 16,384.
+        *args: Passed to every rank. They are shared, not copied.
+        seed: Picks another legal order of turns, to flush out races. None is the fixed order.
+        timeout: The most real time for the run, in seconds or as text such as "10s". None is no
+            limit: ranks that wait for each other are found at once without one.
+        faults: Each a `testing.Kill` or a `testing.Slow`.
+
+    Returns:
+        What each rank returned, in mesh order.
+
+    Raises:
+        DeadlockError: If no rank can go on, or the time is up. It says who waits for whom, and
+            where.
+        MismatchError: If ranks disagree about a call, or leave a request unfinished.
+        ShardingError: If there are too many ranks, or the program has `async` or `yield`.
+
+    Example:
+        >>> mesh = Mesh({"dp": 2, "tp": 2})
+        >>> spmd(lambda comm: int(comm["tp"].all_reduce(comm.rank)), mesh)
+        [1, 1, 5, 5]
     """
     require_plain_function(program)
     return launch(lambda comm: program(comm, *args), mesh_or_size, seed, timeout, faults).results

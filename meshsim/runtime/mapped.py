@@ -43,18 +43,35 @@ def shard_map(
     check_vma: bool = True,
     seed: int | None = None,
 ) -> Callable[..., Any]:
-    """Run `f` on each device's blocks of the arguments, with `meshsim.lax` to communicate.
+    """Map a function of blocks over a mesh, as JAX does. It communicates with `meshsim.lax`.
 
-    >>> from meshsim import P, lax
-    >>> total = shard_map(lambda x: lax.psum(x.sum(), "i"), Mesh({"i": 2}), P("i"), P())
-    >>> np.asarray(total(np.arange(4))).item()
-    6
+    Arguments and results may be nested tuples, lists and dicts, and so may their specs.
 
-    Arguments and results may be nested tuples, lists and dicts, and so may their specs. An
-    argument whose spec is None is passed as it is. With no `in_specs`, each ShardedArray keeps its
-    own spec. Results are ShardedArrays. Along an axis that its spec leaves out, a result must be
-    the same on all devices; with `check_vma=False`, the first device's is taken. With `axis_names`,
-    blocks are cut along those axes alone. With no `f`, it returns a decorator.
+    Args:
+        f: What each device does with its blocks, which are NumPy arrays. With None, the result is a
+            decorator.
+        mesh: The devices to run it on. It is required.
+        in_specs: How each argument is cut. One whose spec is None is passed as it is. If this is
+            left out, each ShardedArray keeps its own spec.
+        out_specs: How the devices' results fit together. It is required. Along an axis that a spec
+            leaves out, the result must be the same on all devices.
+        axis_names: The only axes that blocks are cut along. With none, that is all of the mesh's.
+        check_vma: Whether to check that such results are the same, bit for bit. If not, the first
+            device's is taken.
+        seed: Picks another order of turns, as for `spmd`.
+
+    Returns:
+        A function of whole arrays, plain or sharded, whose results are ShardedArrays.
+
+    Raises:
+        ShardingError: If `mesh` or `out_specs` is missing. The function raises it if a spec does
+            not fit its array, or a result is not replicated as its spec says.
+
+    Example:
+        >>> from meshsim import P, lax
+        >>> total = shard_map(lambda x: lax.psum(x.sum(), "i"), Mesh({"i": 2}), P("i"), P())
+        >>> np.asarray(total(np.arange(4))).item()
+        6
     """
     if not isinstance(mesh, Mesh) or out_specs is None:
         raise ShardingError("shard_map needs mesh=, a Mesh, and out_specs=.")

@@ -44,14 +44,17 @@ def _note_wait(call: Call) -> None:
 
 
 class Request:
-    """A call in flight. Its buffers must not change, and its result comes only when it is waited.
+    """A call in flight, from `isend`, `irecv` or `async_op=True`.
 
-    >>> from meshsim import spmd
-    >>> def program(comm):
-    ...     request = comm.all_reduce(comm.rank, async_op=True)
-    ...     return int(request.wait())
-    >>> spmd(program, 3)
-    [3, 3, 3]
+    Its buffers must not change until it is waited for, and every request must be waited for.
+
+    Example:
+        >>> from meshsim import spmd
+        >>> def program(comm):
+        ...     request = comm.all_reduce(comm.rank, async_op=True)
+        ...     return int(request.wait())
+        >>> spmd(program, 3)
+        [3, 3, 3]
     """
 
     def __init__(self, call: Call, match: Match, deliver: Delivery) -> None:
@@ -67,13 +70,21 @@ class Request:
         call.rank.post(call, match, block=False)
 
     def wait(self) -> Any:
-        """Block until the call is complete, and return what the blocking call would have."""
+        """Block until the call is complete. A second wait returns at once.
+
+        Returns:
+            What the blocking call would have returned.
+        """
         if self._finish():
             _note_wait(self._call)
         return self._result
 
     def done(self) -> bool:
-        """Whether the call is complete. It lets other ranks run, and True counts as a wait."""
+        """Let the other ranks run once, and see whether the call is complete.
+
+        Returns:
+            Whether it is. True counts as a wait.
+        """
         call = self._call
         if not call.done:
             call.rank.poll(call)

@@ -19,13 +19,28 @@ _MARK = "meshsim world "
 def create_world(
     size: int, rank: int, store: MutableMapping[str, Any] | None = None, name: str = "world"
 ) -> Communicator:
-    """Inside a program: wait until `size` ranks have met under `name`, each with its new `rank`.
+    """Inside a program: wait until some ranks have met under a name, and give them a communicator.
 
-    >>> from meshsim import spmd
-    >>> spmd(lambda comm: create_world(3, 2 - comm.rank).all_gather(comm.rank)[0].item(), 3)
-    [2, 2, 2]
+    Args:
+        size: How many ranks are to meet.
+        rank: This one's place among them, from 0.
+        store: A mapping in which the world is entered, as in Caffe2. Ranks meet only if they pass
+            the same one. With None, the name alone decides.
+        name: What tells this world from others that form at the same time.
 
-    Ranks meet only if they pass the same `store`, a mapping in which the world is entered.
+    Returns:
+        This rank's communicator in the new world.
+
+    Raises:
+        MismatchError: If ranks give different sizes, or two ask for one place.
+        ShardingError: If the size or rank is out of range, or the store has something else under
+            the name.
+        MeshsimError: If no program is running.
+
+    Example:
+        >>> from meshsim import spmd
+        >>> spmd(lambda comm: create_world(3, 2 - comm.rank).all_gather(comm.rank)[0].item(), 3)
+        [2, 2, 2]
     """
     me = current_rank("create_world")
     size = whole_number(single(size), "the size of a world", ShardingError, 1, me.world.size)

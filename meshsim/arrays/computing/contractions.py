@@ -24,16 +24,30 @@ from meshsim.sharding import NamedSharding, PartitionSpec
 def einsum(
     subscripts: str, *operands: ShardedArray | ArrayLike, out_spec: PartitionSpec | None = None
 ) -> ShardedArray:
-    """NumPy's einsum, with the cheapest communication that it needs.
-
-    >>> from meshsim import Mesh, P, shard
-    >>> a = shard(np.ones((2, 4)), Mesh({"x": 2}), P(None, "x"))
-    >>> einsum("ij,kj->ik", a, a).spec
-    PartitionSpec(None, None, unreduced={'x'})
-    >>> einsum("ij,kj->ik", a, a, out_spec=P("x")).shards[1].data.tolist()
-    [[4.0, 4.0]]
+    """Compute NumPy's einsum, with the cheapest communication that it needs.
 
     More than two operands are contracted in pairs, from left to right.
+
+    Args:
+        subscripts: The dimensions of the operands and the result, such as "ij,jk->ik".
+        *operands: Arrays on one mesh. Plain arrays among them are taken as replicated.
+        out_spec: How the result is to be sharded. With None, contracting a dimension that is cut
+            leaves partial sums, for you to reduce when you choose.
+
+    Returns:
+        The result, on the operands' mesh.
+
+    Raises:
+        ShardingError: If no operand is sharded, they are on different meshes, or the subscripts do
+            not fit their shapes. Also if it must communicate under `no_implicit_communication`.
+
+    Example:
+        >>> from meshsim import Mesh, P, shard
+        >>> a = shard(np.ones((2, 4)), Mesh({"x": 2}), P(None, "x"))
+        >>> einsum("ij,kj->ik", a, a).spec
+        PartitionSpec(None, None, unreduced={'x'})
+        >>> einsum("ij,kj->ik", a, a, out_spec=P("x")).shards[1].data.tolist()
+        [[4.0, 4.0]]
     """
     arrays = on_one_mesh("einsum", operands)
     shapes = [x.shape for x in arrays]

@@ -17,12 +17,19 @@ _FORBIDDEN = ContextVar("no_implicit_communication", default=False)
 def no_implicit_communication() -> Iterator[None]:
     """Make it an error for an operation to communicate. Collectives and `reshard` still may.
 
-    >>> import meshsim as ms
-    >>> x = ms.shard([1.0, 2.0], ms.Mesh({"x": 2}), ms.P("x"))
-    >>> with ms.no_implicit_communication():
-    ...     x.sum() + 1
-    Traceback (most recent call last):
-    meshsim.errors.ShardingError: add would move 16 B by all_reduce over x, ...
+    Yields:
+        Nothing: use it in a `with` statement.
+
+    Raises:
+        ShardingError: From an operation in the block that would move data. It names the collective.
+
+    Example:
+        >>> import meshsim as ms
+        >>> x = ms.shard([1.0, 2.0], ms.Mesh({"x": 2}), ms.P("x"))
+        >>> with ms.no_implicit_communication():
+        ...     x.sum() + 1
+        Traceback (most recent call last):
+        meshsim.errors.ShardingError: add would move 16 B by all_reduce over x, ...
     """
     token = _FORBIDDEN.set(True)
     try:

@@ -32,8 +32,14 @@ from meshsim.workloads.recording import ACTIVE
 class ReshardStep:
     """One step of a plan, and the sharding that it leaves.
 
-    `kind` is a collective's name; "exchange", for direct sends; or "slice" or "zero_fill", which
-    are local. If the plan splits an axis "x", then `mesh` has its factors "x.0" and "x.1".
+    Attributes:
+        kind: A collective's name; "exchange", for direct sends; or "slice" or "zero_fill", which
+            are local.
+        axes: The mesh axes that it acts along.
+        mesh: Where it leaves the array. If the plan splits an axis "x", this has its factors "x.0"
+            and "x.1".
+        bytes_moved: The payload that all devices together receive from other devices.
+        estimate: Its price, or None if nothing moves.
     """
 
     kind: str
@@ -45,10 +51,12 @@ class ReshardStep:
 
     @property
     def spec(self) -> PartitionSpec:
+        """The array's spec after the step."""
         return self._tiling.spec
 
     @property
     def sharding(self) -> NamedSharding:
+        """The array's mesh and spec after the step."""
         return NamedSharding(self.mesh, self.spec)
 
     @property
@@ -70,7 +78,14 @@ class ReshardStep:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ReshardPlan:
-    """The steps from one sharding to another. `plan_reshard` makes one, and `run` follows it."""
+    """The steps from one sharding to another. `plan_reshard` makes one, and `run` follows it.
+
+    Attributes:
+        source: The sharding that it starts from.
+        target: The one that it ends in, with the planner's choice for each `P.UNCONSTRAINED`.
+        steps: In order, each with its `kind`, `axes`, `spec`, `sharding`, `tile_bytes`,
+            `bytes_moved`, `time` and `estimate`. There are none if the array is already in place.
+    """
 
     source: NamedSharding
     target: NamedSharding
@@ -82,7 +97,7 @@ class ReshardPlan:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The array's."""
+        """The shape of the array that it was made for."""
         return self._source.shape
 
     @property
@@ -108,7 +123,17 @@ class ReshardPlan:
         return {name: value for name, value in vars(self).items() if name != "_move"}
 
     def run(self, x: ShardedArray) -> ShardedArray:
-        """Reshard an array with the shape, dtype and sharding that the plan was made for."""
+        """Follow the plan. An open trace records each step.
+
+        Args:
+            x: An array with the shape, dtype and sharding that the plan was made for.
+
+        Returns:
+            The same value, sharded as `target`.
+
+        Raises:
+            ShardingError: If the plan was made for another kind of array.
+        """
         if not isinstance(x, ShardedArray) or not self._starts_from(x):
             raise ShardingError(
                 f"this plan is for {array_label(self)} as {self.source.spec} on "

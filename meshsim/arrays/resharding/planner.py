@@ -31,16 +31,29 @@ def plan_reshard(
     objective: str = "time",
     memory_limit: Quantity | None = None,
 ) -> ReshardPlan:
-    """The cheapest way to give an array another spec, or another mesh on the same topology.
+    """Find the cheapest way to give an array another spec, or another mesh.
 
-    >>> from meshsim import P, abstract
-    >>> x = abstract((1024, 1024), "float32", Mesh({"x": 4, "y": 2}), P("x", unreduced={"y"}))
-    >>> plan = plan_reshard(x, P("y", "x"))
-    >>> [step.kind for step in plan.steps], plan.bytes_moved, plan.peak_bytes
-    (['reduce_scatter', 'exchange'], 7340032, 1048576)
+    Args:
+        x: The array, which may be abstract. Its data is not read.
+        spec: The spec to reach. Where it has `P.UNCONSTRAINED`, the planner chooses.
+        mesh: Another mesh on the same topology to move it to. None keeps the array's own.
+        objective: What to make least: predicted "time", or the "bytes" that move.
+        memory_limit: The largest tile that a device may hold on the way, in bytes or as text such
+            as "1GiB". None is the least possible: the larger of the source's tile and the target's.
 
-    `objective` is "time" or "bytes". No tile on the way is larger than `memory_limit`, which by
-    default is the larger of the source's tile and the target's.
+    Returns:
+        The plan. Print it to see each step with its predicted time.
+
+    Raises:
+        ShardingError: If the spec does not fit the array or the mesh, the meshes are on different
+            topologies, or no plan keeps within the limit.
+
+    Example:
+        >>> from meshsim import P, abstract
+        >>> x = abstract((1024, 1024), "float32", Mesh({"x": 4, "y": 2}), P("x", unreduced={"y"}))
+        >>> plan = plan_reshard(x, P("y", "x"))
+        >>> [step.kind for step in plan.steps], plan.bytes_moved, plan.peak_bytes
+        (['reduce_scatter', 'exchange'], 7340032, 1048576)
     """
     if not isinstance(x, ShardedArray):
         raise ShardingError(
@@ -68,12 +81,28 @@ def reshard(
     objective: str = "time",
     memory_limit: Quantity | None = None,
 ) -> ShardedArray:
-    """The same value with another spec, by the steps that `plan_reshard` gives.
+    """Give an array another spec or mesh, by the steps that `plan_reshard` finds.
 
-    >>> from meshsim import P, shard
-    >>> x = shard([[1, 2], [3, 4]], Mesh({"x": 2}), P("x"))
-    >>> [s.data.tolist() for s in reshard(x, P(None, "x")).shards]
-    [[[1], [3]], [[2], [4]]]
+    Args:
+        x: The array, which may be abstract.
+        spec: The spec to reach. Where it has `P.UNCONSTRAINED`, the planner chooses.
+        mesh: Another mesh on the same topology to move it to. None keeps the array's own.
+        objective: What to make least: predicted "time", or the "bytes" that move.
+        memory_limit: The largest tile that a device may hold on the way, in bytes or as text such
+            as "1GiB". None is the least possible: the larger of the source's tile and the target's.
+
+    Returns:
+        The same value, in its new place. Its bits do not depend on the plan.
+
+    Raises:
+        ShardingError: If the spec does not fit the array or the mesh, the meshes are on different
+            topologies, or no plan keeps within the limit.
+
+    Example:
+        >>> from meshsim import P, shard
+        >>> x = shard([[1, 2], [3, 4]], Mesh({"x": 2}), P("x"))
+        >>> [s.data.tolist() for s in reshard(x, P(None, "x")).shards]
+        [[[1], [3]], [[2], [4]]]
     """
     return plan_reshard(x, spec, mesh, objective, memory_limit).run(x)
 

@@ -31,14 +31,21 @@ def read_chakra(
     ranks: int | None = None,
     groups: str | os.PathLike[str] | None = None,
 ) -> Workload:
-    """Read the files `prefix.0.et`, `prefix.1.et` and so on, plain or gzipped. This needs protobuf.
+    """Read a Chakra execution trace, which has a file for each rank. This needs protobuf.
 
-    prefix: or one of the files, or a folder that holds just one trace.
-    ranks: how many the job had, if some have no file. Those are taken to do as the others do.
-    groups: ASTRA-sim's JSON of process groups. None is `prefix.comm_groups.json`, if it is there.
+    Args:
+        prefix: What `prefix.0.et`, `prefix.1.et` and so on begin with. Or one of the files, or a
+            folder that holds just one trace. They may be gzipped.
+        ranks: How many the job had, if some have no file. Those are taken to do as the others do.
+        groups: ASTRA-sim's JSON of process groups. None is `prefix.comm_groups.json`, if it is
+            there.
 
-    The workload's `notes` list the nodes that have no model here, and what was assumed. Raises
-    FormatError if a file is cut short or missing, or if the ranks do not agree.
+    Returns:
+        A workload for `predict`. Its `notes` list the nodes that have no model here, and what was
+        assumed.
+
+    Raises:
+        FormatError: If a file is cut short or missing, or the ranks do not agree.
     """
     stem, paths = files_of(prefix)
     if ranks is not None:

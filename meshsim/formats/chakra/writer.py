@@ -39,14 +39,20 @@ _SEND = Communicate("send")
 def write_chakra(
     workload: Workload, prefix: str | os.PathLike[str], *, on: Topology | Mesh | None = None
 ) -> None:
-    """Write `prefix.0.et`, `prefix.1.et` and so on, for ASTRA-sim. This needs protobuf.
+    """Write a workload as a Chakra execution trace, for ASTRA-sim. This needs protobuf.
 
-    on: the hardware whose predicted times kernels get as their durations. Without it they have
-        only their FLOPs and bytes, for ASTRA-sim's roofline.
+    Chakra has no place for allocations, so they are left out.
 
-    If a collective is among only some ranks, `prefix.comm_groups.json` lists the groups. Chakra has
-    no place for allocations, so they are left out. Raises FormatError if files of a larger trace
-    are in the way.
+    Args:
+        workload: Such as a trace's, or a profile's.
+        prefix: The files are `prefix.0.et`, `prefix.1.et` and so on. If a collective is among only
+            some ranks, `prefix.comm_groups.json` lists the groups.
+        on: The hardware whose predicted times kernels get as their durations. With None they have
+            only their FLOPs and bytes, for ASTRA-sim's roofline.
+
+    Raises:
+        FormatError: If files of another trace would be read as part of this one.
+        WorkloadError: If it is no Workload, or has too many operations on all its ranks together.
     """
     if not isinstance(workload, Workload):
         raise WorkloadError(f"write_chakra takes a Workload first, not {workload!r}.")

@@ -34,14 +34,20 @@ _NOT_PARTITIONED = re.compile(r'custom_call_target="(Sharding|SPMDFullToShardSha
 def read_hlo(
     path: str | os.PathLike[str], *, trips: int | None = None, overlap: bool = False
 ) -> Workload:
-    """Read what `jitted.lower(...).compile().as_text()` gave, for a CPU, a GPU or a TPU.
+    """Read a program that XLA has compiled for CPUs, GPUs or TPUs.
 
-    trips: how often to run a loop whose count the text does not give. None is once.
-    overlap: let every collective run beside the compute that does not need it, within one trip of
-        a loop. Otherwise only those that the compiler made asynchronous do, and a CPU's makes none.
+    Args:
+        path: A file with the text of `jitted.lower(...).compile().as_text()`.
+        trips: How often to run a loop whose count the text does not give. None is once.
+        overlap: Whether every collective may run beside the compute that does not need it, within
+            one trip of a loop. Otherwise only those that the compiler made asynchronous do, and a
+            CPU's makes none.
 
-    The workload's `notes` list what was undone or assumed. Raises FormatError if the text is cut
-    short, or was not compiled.
+    Returns:
+        A workload for `predict`. Its `notes` list what was undone or assumed.
+
+    Raises:
+        FormatError: If the text is cut short, or was not compiled.
     """
     text = read_text(path, MAX_FILE_BYTES)
     try:

@@ -46,7 +46,7 @@ class Profile:
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        """Those that have a file. The job may have had more: see `workload.ranks`."""
+        """The ranks that have a file. The job may have had more: see `workload.ranks`."""
         return tuple(each.rank for each in self._ranks)
 
     @property
@@ -77,8 +77,16 @@ class Profile:
     def replay(self, network: float = 1.0, *, stalls: bool = True) -> Trace:
         """Play the job again from what waited for what, and from the measured durations.
 
-        network: how many times faster transfers are. 2 halves them, and `math.inf` makes them free.
-        stalls: whether to keep the gaps in the GPU's work that no wait explains.
+        Args:
+            network: How many times faster transfers are. 2 halves them, and `math.inf` makes them
+                free.
+            stalls: Whether to keep the gaps in the GPU's work that no wait explains.
+
+        Returns:
+            A predicted trace. With the defaults it should come close to `measured`.
+
+        Raises:
+            WorkloadError: If `network` is not a number above 0.
         """
         if not (isinstance(network, numbers.Real) and 1e-9 <= network <= math.inf):
             raise WorkloadError(f"network is a factor above 0, such as 2, not {network!r}.")
@@ -86,11 +94,17 @@ class Profile:
         return self._played(replay.program._replace(notes=self.notes), is_measured=False)
 
     def compare(self, on: Topology | Mesh | None = None) -> Table:
-        """A row for each collective, with its measured time beside the one predicted `on` hardware.
+        """List each collective's measured time beside a predicted one.
 
-        The columns are `collective`, `ranks`, `nbytes`, `measured`, `predicted`, their `ratio`, the
-        seconds that the first to arrive spent `waiting`, and the `last_rank` to arrive. One group
-        with high ratios has a slow link, and one rank that is always last is a straggler.
+        One group with high ratios has a slow link, and one rank that is always last is a straggler.
+
+        Args:
+            on: The hardware to predict for. With None, only what was measured is filled in.
+
+        Returns:
+            A row for each collective, with the columns `collective`, `ranks`, `nbytes`, `measured`,
+            `predicted`, their `ratio`, the seconds that the first to arrive spent `waiting`, and
+            the `last_rank` to arrive.
         """
         predicted = {}
         if on is not None:
@@ -128,7 +142,11 @@ class Profile:
         return found
 
     def explain(self) -> str:
-        """Where the measured time went, how well the replay repeats it, and what would help."""
+        """Say where the measured time went.
+
+        Returns:
+            A report to print: that, how well a replay repeats it, and what would help most.
+        """
         measured = self.measured
         program = self._replay(1.0).program
         replay = Run(Priced(program, as_profiled(self._world_size, self._device, False)))
@@ -177,12 +195,18 @@ def read_kineto(
 ) -> Profile:
     """Read the traces of `torch.profiler`, of one rank of a job or of several.
 
-    path: a .json or .json.gz file, a folder with one for each rank, or a list of them.
-    step: keep only what was launched during the ProfilerStep of this number.
-    devices_per_node: for `measurements`. None is the number of GPUs that the process saw, or 8.
+    Args:
+        path: A .json or .json.gz file, a folder with one for each rank, or a list of them.
+        step: Keep only what was launched during the ProfilerStep of this number. None keeps all.
+        devices_per_node: How many ranks shared a node, for `measurements`. None is the number of
+            GPUs that the process saw or, if it saw just one, 8.
 
-    Raises FormatError if a file is cut short or has no GPU events, or if the ranks do not fit
-    together, because they are of different runs or events are missing.
+    Returns:
+        The profile, to explain, replay or predict on other hardware.
+
+    Raises:
+        FormatError: If a file is cut short or has no GPU events, or the ranks do not fit together,
+            because they are of different runs or events are missing.
     """
     if step is not None:
         step = whole_number(step, "step", FormatError, 0)

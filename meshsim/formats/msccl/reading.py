@@ -21,15 +21,20 @@ MAX_FILE_BYTES = 2**26
 def read_msccl(
     path: str | os.PathLike[str], *, collective: str | None = None, root: int | None = None
 ) -> Schedule:
-    """Read a program for MSCCL or RCCL, and prove it.
+    """Read a program for MSCCL or RCCL, and prove it. `write_msccl` has an example.
 
-    path: of the XML file, which may be gzipped if it ends in .gz.
-    collective: for a file whose `coll` is "custom".
-    root: of a broadcast or a reduce. Left out, it is found from where the data goes.
+    Args:
+        path: The XML file, which may be gzipped if it ends in .gz.
+        collective: What it computes, for a file whose `coll` is "custom".
+        root: That of a broadcast or a reduce. None finds it from where the data goes.
 
-    The result is a verified schedule, under the file's `name`. A damaged file raises FormatError.
-    A program that hangs, races or ends with the wrong data raises an error that is a ScheduleError
-    too, and names the rank and the chunk. `write_msccl` has an example.
+    Returns:
+        A verified schedule, under the file's `name`.
+
+    Raises:
+        FormatError: If the file is damaged.
+        ScheduleError: If the program hangs, races or ends with the wrong data. That error is a
+            FormatError too, and names the rank and the chunk.
     """
     if collective is not None and collective not in NAMES:
         raise FormatError(unknown("collective of MSCCL", collective, NAMES))

@@ -32,23 +32,30 @@ def write_msccl(
 ) -> None:
     """Prove a schedule, and write it for MSCCL or RCCL. No such file has been run on a GPU.
 
-    schedule: an all-reduce, all-gather, reduce-scatter, all-to-all, broadcast or reduce.
-    path: of the XML file. One that is already there is replaced whole, or left as it was.
-    runtime: "msccl" or "rccl", whose limits it must keep to. Left out, it keeps to both if it can,
-        and warns if only to MSCCL's. They spell reduce-scatter differently, so for RCCL say so.
-    inplace: whether it is for calls whose input and output overlap. By default all are, except
-        an all-to-all.
-    protocol: "Simple", "LL" or "LL128".
-    sizes: the least and the most bytes for which the runtime is to use it.
+    Args:
+        schedule: An all-reduce, all-gather, reduce-scatter, all-to-all, broadcast or reduce.
+        path: The XML file. One that is already there is replaced whole, or left as it was.
+        runtime: "msccl" or "rccl", whose limits it must keep to. With None it keeps to both if it
+            can, and warns if only to MSCCL's. They spell reduce-scatter differently, so for RCCL
+            say so.
+        inplace: Whether it is for calls whose input and output overlap. With None all are, except
+            an all-to-all.
+        protocol: How NCCL is to move the data: "Simple", "LL" or "LL128".
+        sizes: The least and the most bytes for which the runtime is to use it. The default covers
+            any real call.
 
-    Raises ScheduleError, naming the cause, if the schedule is wrong, passes a limit, or reduces
-    in a switch.
+    Raises:
+        ScheduleError: If the schedule is wrong, passes a limit of the runtime, or reduces in a
+            switch.
+        FormatError: If the runtime or protocol is unknown, the sizes are out of order, or the path
+            ends in .gz.
 
-    >>> import tempfile, meshsim as ms
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     write_msccl(ms.schedule("all_reduce", "ring", 4), f"{folder}/ring.xml")
-    ...     ms.formats.read_msccl(f"{folder}/ring.xml")
-    <Schedule all_reduce by ring: 4 ranks, 4 chunks, 6 steps>
+    Example:
+        >>> import tempfile, meshsim as ms
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     write_msccl(ms.schedule("all_reduce", "ring", 4), f"{folder}/ring.xml")
+        ...     ms.formats.read_msccl(f"{folder}/ring.xml")
+        <Schedule all_reduce by ring: 4 ranks, 4 chunks, 6 steps>
     """
     _check(schedule, runtime, protocol)
     if Path(path).suffix.lower() == ".gz":

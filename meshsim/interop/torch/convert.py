@@ -21,9 +21,18 @@ _GPUS = ("v100", "a100", "h100", "h800", "h200", "b200", "gb200", "gh200", "mi30
 
 
 def to_device_mesh(mesh: Mesh) -> DeviceMesh:
-    """A CPU DeviceMesh of the same devices and axes. Every rank of the job must call it.
+    """Convert a mesh to torch's. Every rank of the job must call it.
 
-    Its groups keep the mesh's order, where DeviceMesh's own would be sorted.
+    Args:
+        mesh: Some or all of the devices that the job runs on.
+
+    Returns:
+        A CPU DeviceMesh of the same devices and axes. Its groups keep the mesh's order, where
+        DeviceMesh's own would be sorted.
+
+    Raises:
+        ShardingError: If torch.distributed is not initialised, or the mesh has a device outside the
+            job, or its ranks do not ascend and are not all of the job's.
     """
     if not dist.is_initialized():
         raise ShardingError("a DeviceMesh needs torch.distributed. Call this inside spawn().")
@@ -58,9 +67,18 @@ def _shape_of(mesh: Mesh | DeviceMesh) -> dict[str, int]:
 
 
 def from_device_mesh(device_mesh: DeviceMesh, topology: Topology | None = None) -> Mesh:
-    """The Mesh of the same ranks. Unnamed axes become "dim0", "dim1" and so on.
+    """Convert a mesh from torch's.
 
-    Inside a program, and with no `topology`, it is on the devices that those ranks run on.
+    Args:
+        device_mesh: If its axes have no names, they become "dim0", "dim1" and so on.
+        topology: The hardware to put it on. None is the devices that its ranks run on or, outside a
+            program, an ideal switch.
+
+    Returns:
+        The Mesh of the same ranks and axes.
+
+    Raises:
+        ShardingError: If it is no DeviceMesh, or names an axis twice.
     """
     shape = _shape_of(device_mesh)
     ranks = np.ravel(device_mesh.mesh.tolist())
@@ -70,11 +88,23 @@ def from_device_mesh(device_mesh: DeviceMesh, topology: Topology | None = None) 
 
 
 def to_placements(spec: PartitionSpec, mesh: Mesh | DeviceMesh) -> tuple[Placement, ...]:
-    """DTensor's placements, one for each mesh axis. A `reduced` axis is plainly replicated.
+    """Convert a spec to DTensor's placements.
 
-    >>> from meshsim import P
-    >>> to_placements(P(None, "x", unreduced={"y"}), Mesh({"x": 2, "y": 3}))
-    (Shard(dim=1), Partial(sum))
+    Args:
+        spec: An axis that it marks as `reduced` is plainly replicated.
+        mesh: meshsim's or torch's. It gives the order and the sizes of the axes.
+
+    Returns:
+        One placement for each mesh axis. Axes that cut a dimension out of mesh order are strided
+        shards.
+
+    Raises:
+        ShardingError: If the spec names an axis that the mesh lacks.
+
+    Example:
+        >>> from meshsim import P
+        >>> to_placements(P(None, "x", unreduced={"y"}), Mesh({"x": 2, "y": 3}))
+        (Shard(dim=1), Partial(sum))
     """
     sizes = _shape_of(mesh)
     spec = NamedSharding(Mesh(sizes), spec).spec
@@ -95,7 +125,25 @@ def to_placements(spec: PartitionSpec, mesh: Mesh | DeviceMesh) -> tuple[Placeme
 def from_placements(
     placements: Sequence[Placement], mesh: Mesh | DeviceMesh, ndim: int | None = None
 ) -> PartitionSpec:
-    """The spec of DTensor's placements. With `ndim`, it has that many entries."""
+    """Convert DTensor's placements to a spec.
+
+    Args:
+        placements: One for each mesh axis.
+        mesh: meshsim's or torch's. It gives the names and the sizes of the axes.
+        ndim: The tensor's number of dimensions, which `Shard(-1)` needs. With None, the spec ends
+            at the last dimension that is cut.
+
+    Returns:
+        The spec that gives each device the same block.
+
+    Raises:
+        ShardingError: If their number is wrong, or one has no spec: a Partial that is not a sum, or
+            a strided shard that is no block.
+
+    Example:
+        >>> from_placements([Shard(1), Partial()], Mesh({"x": 2, "y": 3}))
+        PartitionSpec(None, 'x', unreduced={'y'})
+    """
     sizes = _shape_of(mesh)
     if len(placements) != len(sizes):
         raise ShardingError(
@@ -132,10 +180,20 @@ def _dimension(dim: int, ndim: int | None) -> int:
 
 
 def to_torch_device(device: Device) -> torch.device:
-    """What torch would call it: a GPU is "cuda", and a TPU "xla". The index is the ordinal.
+    """Convert a device to what torch would call it.
 
-    >>> to_torch_device(Device("h100", 3))
-    device(type='cuda', index=3)
+    Args:
+        device: One of a mesh or a topology.
+
+    Returns:
+        A GPU as "cuda" and a TPU as "xla", with the ordinal as its index.
+
+    Raises:
+        TopologyError: If torch has no such type, or the ordinal is past its limit of 127.
+
+    Example:
+        >>> to_torch_device(Device("h100", 3))
+        device(type='cuda', index=3)
     """
     chip = device.type.partition("-")[0]
     kind = "cuda" if chip in _GPUS else "xla" if chip == "tpu" else device.type
@@ -149,7 +207,18 @@ def to_torch_device(device: Device) -> torch.device:
 
 
 def from_torch_device(device: torch.device | str, topology: Topology | None = None) -> Device:
-    """The Device of that type and index or, given a topology, its device of that rank."""
+    """Convert a device from torch's.
+
+    Args:
+        device: Torch's, or its name, such as "cuda:3". With no index it is number 0.
+        topology: Where to look the index up, as a rank. With None, the type stays torch's.
+
+    Returns:
+        The Device of that ordinal.
+
+    Raises:
+        TopologyError: If the topology has no such rank.
+    """
     device = torch.device(device)
     if topology is None:
         return Device(device.type, device.index or 0)

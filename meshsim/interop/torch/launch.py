@@ -162,22 +162,40 @@ def _to_the_end(
 def spawn(
     fn: Callable[..., Result], mesh_or_size: Mesh | int, *args: Any, **options: Any
 ) -> list[Result]:
-    """Call `fn(rank, world_size, *args)` on every rank, with torch.distributed initialised.
+    """Run a function on every rank, with torch.distributed initialised as by torchrun.
 
-    >>> def program(rank, world_size):
-    ...     x = torch.tensor([rank], device="cuda")
-    ...     dist.all_reduce(x)
-    ...     return x.item()
-    >>> spawn(program, 4, device="cuda")
-    [6, 6, 6, 6]
+    Its options are `seed`, `timeout` and `faults`, as for `spmd`, and these:
 
-    Ranks count in mesh order. The options are `seed`, `timeout` and `faults`, as for `spmd`, and:
+    - `device`: "cuda" gives each rank a virtual GPU, whose operators a trace records. The default
+      is "cpu".
+    - `shapes_only=True`: virtual GPUs with no data, for jobs of any size. One rank of each kind
+      runs, and stands for the rest.
+    - `steps`: stop each rank, with the result None, when its optimizers have stepped this often.
+    - `private`: names of installed packages that each rank is to have its own copy of.
+    - `shared`: names of your own packages that are to be imported once, for all ranks.
 
-    device: "cuda" gives each rank a virtual GPU, whose operators a trace records. Default: "cpu".
-    shapes_only: the same with no data, running one rank of each kind. It implies "cuda".
-    steps: stop each rank, with the result None, when its optimizers have stepped this often.
-    private: names of installed packages that each rank is to have its own copy of.
-    shared: names of your own packages that are to be imported once, for all ranks.
+    Args:
+        fn: Called as `fn(rank, world_size, *args)`. Ranks count in mesh order.
+        mesh_or_size: The mesh, or a number of ranks.
+        *args: Passed to every rank. They are shared, not copied.
+        **options: Those above.
+
+    Returns:
+        What each rank returned, in order of rank.
+
+    Raises:
+        DeadlockError: If no rank can go on, or the time is up.
+        MismatchError: If ranks disagree about a call.
+        ShardingError: If the value of an option is wrong.
+        MeshsimError: If another such run is going on, since torch's state is the whole process's.
+
+    Example:
+        >>> def program(rank, world_size):
+        ...     x = torch.tensor([rank], device="cuda")
+        ...     dist.all_reduce(x)
+        ...     return x.item()
+        >>> spawn(program, 4, device="cuda")
+        [6, 6, 6, 6]
     """
     require_plain_function(fn)
     if strange := options.keys() - set(OPTIONS):
@@ -187,5 +205,12 @@ def spawn(
 
 
 def communicator() -> Communicator:
-    """The communicator of the rank that is running, with which a program can declare `compute`."""
+    """Reach meshsim from inside a torch program, as is needed to declare `compute`.
+
+    Returns:
+        The communicator of the rank that is running.
+
+    Raises:
+        MeshsimError: If no program is running.
+    """
     return running_communicator("communicator()")
