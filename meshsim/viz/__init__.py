@@ -7,16 +7,19 @@ plots with controls, for notebooks.
 
 from meshsim.viz import explore
 from meshsim.viz.blocks import sharding
-from meshsim.viz.chunks import animate, schedule
+from meshsim.viz.breakdowns import breakdown
+from meshsim.viz.calibrations import calibration
 from meshsim.viz.colors import device_color
 from meshsim.viz.curves import bandwidth_by_size, time_by_size
+from meshsim.viz.fronts import front
 from meshsim.viz.grids import layout, mesh
-from meshsim.viz.matrices import heatmap, traffic
-from meshsim.viz.measured import calibration
+from meshsim.viz.heatmaps import heatmap, traffic
+from meshsim.viz.live_memory import memory
 from meshsim.viz.networks import link_load, topology
-from meshsim.viz.stages import reshard
-from meshsim.viz.traces import memory, timeline
-from meshsim.viz.training import breakdown, front
+from meshsim.viz.reshard_plans import reshard
+from meshsim.viz.rooflines import roofline
+from meshsim.viz.schedules import animate, schedule
+from meshsim.viz.timelines import timeline
 
 __all__ = [
     "animate",
@@ -32,6 +35,7 @@ __all__ = [
     "memory",
     "mesh",
     "reshard",
+    "roofline",
     "schedule",
     "sharding",
     "time_by_size",

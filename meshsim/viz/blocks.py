@@ -13,17 +13,18 @@ from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
 from meshsim.sharding.named_sharding import Shape, checked_shape
 from meshsim.sharding.spec import abbreviated
 from meshsim.viz.canvas import as_diagram, axes_for, describe, fill, outline, require
-from meshsim.viz.colors import DEVICES, MUTED, device_color
+from meshsim.viz.colors import MUTED, device_color, ink_on
 from meshsim.viz.grids import axis_list, axis_sizes, place_along
-from meshsim.viz.labels import PLAQUE, Box, label_boxes, set_ticks, short
-from meshsim.viz.summaries import GAP, GAP_NOTE, bare_ranks, elided
+from meshsim.viz.labels import WHITE_BACKING, Box, label_boxes, set_ticks, short
+from meshsim.viz.sampling import GAP, GAP_NOTE, bare_ranks, dots_for, elided
 
 MOST_BLOCKS = 8  # along one side
 _MOST_PANELS = 4
+_MOST_STRIPES = 64  # across a panel
 _BETWEEN = 0.16  # the room between two panels, as a share of one
 
 
-class _Cut(NamedTuple):
+class _Extent(NamedTuple):
     """A block along one side of a panel: its number or GAP, and where it lies from 0 to 1."""
 
     block: int
@@ -38,8 +39,9 @@ class Blocks:
         self.tiled = tiled
         counts = [len(lengths) for lengths in tiled.lengths]
         by_cuts = sorted(range(len(counts)), key=counts.__getitem__)
-        self.others, shown = sorted(by_cuts[:-2]), sorted(by_cuts[-2:])
-        self.down, self.across = [None, None, *shown][-2:]
+        # The two dimensions with most blocks run down and across. A vector has no `down`.
+        self.down, self.across = [None, None, *sorted(by_cuts[-2:])][-2:]
+        self.others = sorted(by_cuts[:-2])
         apart = [name for dim in self.others for name in tiled.cuts[dim]] + [*tiled.partial_axes]
         sides = [() if dim is None else tiled.cuts[dim] for dim in (self.down, self.across)]
         self.replicated = [name for name in mesh.axis_names if name not in tiled.block_axes]
@@ -48,40 +50,42 @@ class Blocks:
         self.holders = mesh.groups([*itertools.chain(*order)]).reshape([*map(tiled.count, order)])
         self.is_elided = False
 
-    def cuts(self, dim: int | None, most: int) -> list[_Cut]:
+    def extents(self, dim: int | None, most: int) -> list[_Extent]:
         lengths = np.ones(1) if dim is None else self.tiled.lengths[dim]
         filled = np.flatnonzero(lengths)
         blocks = [GAP if i == GAP else int(filled[i]) for i in elided(len(filled), most)]
         self.is_elided |= GAP in blocks
         sizes = np.array([lengths[0] * 0.7 if i == GAP else lengths[i] for i in blocks], float)
         sizes /= sizes.sum()
-        return list(map(_Cut, blocks, np.cumsum(sizes) - sizes, sizes))
+        return list(map(_Extent, blocks, np.cumsum(sizes) - sizes, sizes))
 
     def draw(self, ax: Axes, panel: int, area: Box, most: int) -> None:
-        blocks, gaps, stripes, wordings = [], [], [], []
+        blocks: list[Box] = []
+        wordings: list[list[str]] = []
+        stripes: list[Box] = []
         colors: list[str] = []
-        for row, column in itertools.product(
-            *(self.cuts(d, most) for d in (self.down, self.across))
-        ):
+        gaps: list[tuple[Box, list[str]]] = []
+        columns = self.extents(self.across, most)
+        for row, column in itertools.product(self.extents(self.down, most), columns):
             x, y = area.x + area.width * column.start, area.y + area.height * row.start
             box = Box(x, y, area.width * column.length, area.height * row.length)
             if GAP in (row.block, column.block):
-                gaps.append(
-                    (box, ["⋮" if column.block != GAP else "⋯" if row.block != GAP else "⋱"])
-                )
+                gaps.append((box, [dots_for(row.block, column.block)]))
                 continue
             ranks = self.holders[panel, row.block, column.block].tolist()
-            first = ranks[: len(DEVICES)]
-            width = box.width / len(first)
-            stripes += [box._replace(x=x + i * width, width=width) for i in range(len(first))]
-            colors += map(device_color, first)
+            striped = ranks[: _MOST_STRIPES // len(columns)]
+            width = box.width / len(striped)
+            stripes += [box._replace(x=x + i * width, width=width) for i in range(len(striped))]
+            colors += map(device_color, striped)
             blocks.append(box)
-            wordings.append(
-                [name_ranks(ranks), bare_ranks(ranks), f"{ranks[0]}{'…' * (len(ranks) > 1)}"]
-            )
+            briefest = f"{ranks[0]}…" if len(ranks) > 1 else str(ranks[0])
+            wordings.append([name_ranks(ranks), bare_ranks(ranks), briefest])
         fill(ax, stripes, colors, "holders", edgecolors="white", linewidths=0.6)
         outline(ax, blocks, "blocks")
-        label_boxes(ax, blocks, wordings, bbox=PLAQUE)
+        if len(stripes) == len(blocks):
+            label_boxes(ax, blocks, wordings, list(map(ink_on, colors)))
+        else:
+            label_boxes(ax, blocks, wordings, bbox=WHITE_BACKING)
         label_boxes(ax, [box for box, _ in gaps], [dots for _, dots in gaps], [MUTED] * len(gaps))
 
     def panels(self, most: int) -> list[int]:
@@ -90,7 +94,8 @@ class Blocks:
         return shown
 
     def heading(self, panel: int) -> str:
-        tiled, (block, piece) = self.tiled, divmod(panel, self.tiled.pieces)
+        tiled = self.tiled
+        block, piece = divmod(panel, tiled.pieces)
         places = np.unravel_index(block, [len(tiled.lengths[dim]) for dim in self.others] or [1])
         parts = [
             f"{tiled.ends[dim][i] - tiled.lengths[dim][i]}:{tiled.ends[dim][i]} of dimension {dim}"
@@ -109,18 +114,18 @@ class Blocks:
         """The indices at which blocks meet."""
         if dim is None:
             return {}
-        ticks, ends = {start: "0"}, self.tiled.ends[dim]
-        cuts = self.cuts(dim, MOST_BLOCKS)
-        for cut in cuts:
-            end = ends[cuts[-1].block - 1 if cut.block == GAP else cut.block]
-            ticks[start + cut.start + cut.length] = str(end)
+        ticks = {start: "0"}
+        extents = self.extents(dim, MOST_BLOCKS)
+        for extent in extents:
+            block = extents[-1].block - 1 if extent.block == GAP else extent.block
+            ticks[start + extent.start + extent.length] = str(self.tiled.ends[dim][block])
         return ticks
 
     def side(self, dim: int | None) -> str:
         if dim is None:
             return ""
         cuts = self.tiled.cuts[dim]
-        return f"dimension {dim}" + f", cut by {axis_list(cuts)}" * bool(cuts)
+        return f"dimension {dim}, cut by {axis_list(cuts)}" if cuts else f"dimension {dim}"
 
 
 def sharding(
@@ -128,15 +133,28 @@ def sharding(
 ) -> Axes:
     """Draw an array's blocks to scale, in the colours of the devices that hold them.
 
-    >>> from meshsim import P
-    >>> sharding(NamedSharding(Mesh({"x": 2, "y": 2}), P("x")), (5, 4)).get_ylabel()
-    'dimension 0, cut by x'
+    Replicas are stripes, and partial sums are panels that add up.
 
-    Replicas are stripes, and partial sums are panels that add up. A NamedSharding needs a `shape`.
+    Args:
+        x: An array, or a sharding alone.
+        shape: The shape of the array, if `x` is a sharding.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ShardingError: If a sharding comes with no shape, or an array with one.
+
+    Example:
+        >>> from meshsim import P
+        >>> sharding(NamedSharding(Mesh({"x": 2, "y": 2}), P("x")), (5, 4)).get_ylabel()
+        'dimension 0, cut by x'
     """
     require(x, (ShardedArray, NamedSharding), "sharding")
     if isinstance(x, ShardedArray) and shape is None:
-        tiled, what = tiling_of(x), f"{short(x.dtype)}{list(x.shape)}"
+        tiled = tiling_of(x)
+        what = f"{short(x.dtype)}{list(x.shape)}"
     elif isinstance(x, NamedSharding) and shape is not None:
         tiled = tiling(checked_shape(shape), np.dtype("u1"), x.spec, tuple(x.mesh.shape.items()))
         what = str(list(tiled.shape))
@@ -146,7 +164,7 @@ def sharding(
     panels = blocks.panels(_MOST_PANELS)
     widths = [_BETWEEN + (0.15 if panel == GAP else 1) for panel in panels]
     *lefts, right = np.cumsum([0, *widths]).tolist()
-    rows, columns = (len(blocks.cuts(d, MOST_BLOCKS)) for d in (blocks.down, blocks.across))
+    rows, columns = (len(blocks.extents(d, MOST_BLOCKS)) for d in (blocks.down, blocks.across))
     width = min(11, max(4.8, 1 + max(2.4, 0.75 * columns) * right))
     ax = axes_for(ax, width, 2.2 if blocks.down is None else max(3.3, 1.7 + 0.32 * rows))
     heading = (0.3 if blocks.down is None else 0.12) * (len(panels) > 1)
@@ -176,7 +194,8 @@ def spec_label(spec: PartitionSpec) -> str:
 
 
 def _note(mesh: Mesh, blocks: Blocks) -> str:
-    tiled, copies = blocks.tiled, blocks.holders.shape[-1]
+    tiled = blocks.tiled
+    copies = blocks.holders.shape[-1]
     largest = list(tiled.largest_block)
     smallest = [int(lengths[lengths > 0].min(initial=lengths[0])) for lengths in tiled.lengths]
     sizes = f"{largest}" if smallest == largest else f"uneven, from {largest} down to {smallest}"
@@ -186,4 +205,6 @@ def _note(mesh: Mesh, blocks: Blocks) -> str:
         sentences.append(f"Stripes are replicas: {copies:,} of each block, along {along}.")
     if len(idle := mesh.ranks[tiled.bytes_by_position == 0]):
         sentences.append(f"There is nothing on {name_ranks(idle.tolist())}.")
-    return " ".join(sentences + [GAP_NOTE] * blocks.is_elided)
+    if blocks.is_elided:
+        sentences.append(GAP_NOTE)
+    return " ".join(sentences)

@@ -6,7 +6,7 @@ import math
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -24,25 +24,25 @@ from meshsim.units import format_size
 from meshsim.viz.colors import INK, MUTED
 from meshsim.viz.labels import FONT_SIZE, PLAIN, Box, extent
 
-Drawn = TypeVar("Drawn")
-
 _OFFSCREEN = ContextVar("offscreen", default=False)
-_TITLE_SIZE, _NOTE_SIZE = 10.5, 8.0
+_TITLE_SIZE = 10.5
+_NOTE_SIZE = 8.0
 _DPI = 100
 
 
 def require(given: object, kinds: type | tuple[type, ...], plot: str) -> None:
     """Refuse what a plot cannot draw."""
     if not isinstance(given, kinds):
-        names = " or ".join(k.__name__ for k in (kinds if isinstance(kinds, tuple) else (kinds,)))
+        listed = kinds if isinstance(kinds, tuple) else (kinds,)
+        names = " or ".join(dict.fromkeys(kind.__name__ for kind in listed))
         raise FormatError(f"viz.{plot} draws this: {names}. It was given {type(given).__name__}.")
 
 
-def all_of(given: Drawn | Iterable[Drawn], kind: type[Drawn], plot: str) -> list[Drawn]:
+def all_of(given: object, kinds: type | tuple[type, ...], plot: str) -> list[Any]:
     """One or several, as a list."""
     listed = list(given) if isinstance(given, Iterable) else [given]
     for each in listed:
-        require(each, kind, plot)
+        require(each, kinds, plot)
     return listed
 
 
@@ -149,13 +149,17 @@ def colorbar(ax: Axes, colors: ScalarMappable, label: str) -> Colorbar:
     return bar
 
 
-def fill(ax: Axes, boxes: Sequence[Box] | Any, colors: Any, gid: str, **style: Any) -> None:
-    """Draw rectangles. `gid` names them, for whoever wants to restyle or check them."""
+def corners_of(boxes: Sequence[Box] | Any) -> list[Any]:
+    """The four corners of each, for a PolyCollection."""
     x, y, width, height = np.reshape(boxes, (-1, 4)).T
     corners = np.array([[x, y], [x + width, y], [x + width, y + height], [x, y + height]])
-    shapes = PolyCollection(
-        list(corners.transpose(2, 0, 1)), facecolors=colors, gid=gid, **{"linewidths": 0, **style}
-    )
+    return list(corners.transpose(2, 0, 1))
+
+
+def fill(ax: Axes, boxes: Sequence[Box] | Any, colors: Any, gid: str, **style: Any) -> None:
+    """Draw rectangles. `gid` names them, for whoever wants to restyle or check them."""
+    style = {"linewidths": 0, **style}
+    shapes = PolyCollection(corners_of(boxes), facecolors=colors, gid=gid, **style)
     ax.add_collection(shapes, autolim=False)
 
 

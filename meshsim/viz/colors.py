@@ -1,4 +1,4 @@
-"""The colours of all plots."""
+"""The colours, markers and dashes of all plots."""
 
 from matplotlib import colormaps
 from matplotlib.colors import ListedColormap, to_rgb
@@ -21,8 +21,16 @@ DEVICES = (
 )  # fmt: skip
 # Okabe and Ito's colour-blind scheme, for algorithms, activities and kinds of link.
 CATEGORIES = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#F0E442")
+# For compute, and its forward and backward passes.
+BLUES = ("#0072B2", "#56B4E9", "#0B4F8A", "#3B6FC4", "#6C5FA7")
+# So that series differ by more than colour, and curves that coincide can both be seen.
+MARKERS = "osD^vPX"
+DASHES = ("-", "--", "-.", ":")
 
-INK, MUTED, FAINT, EMPTY = "#1A1A1A", "#666666", "#C8C8C8", "#F2F2F2"
+INK = "#1A1A1A"
+MUTED = "#666666"
+FAINT = "#C8C8C8"
+EMPTY = "#F2F2F2"
 _EVEN_CONTRAST = 0.2  # the luminance on which INK and white stand out equally
 
 # Neither starts at white, so that a little stands out from nothing.

@@ -19,25 +19,24 @@ from meshsim.schedules.goal import Goal
 from meshsim.sharding.mesh import Axis, Mesh
 from meshsim.topology import Topology
 from meshsim.units import Quantity, format_size, parse_size
+from meshsim.viz.calibrations import band, dots
 from meshsim.viz.canvas import all_of, axes_for, describe, legend
-from meshsim.viz.colors import CATEGORIES, INK, MUTED
+from meshsim.viz.colors import CATEGORIES, DASHES, INK, MUTED
 from meshsim.viz.labels import short
-from meshsim.viz.measured import band, dots
 from meshsim.viz.scales import bandwidth_axis, size_axis, sizes_across, time_axis
 
 _USUALLY_SHOWN = 5
-_DASHES = ("-", "--", "-.", ":")  # so that curves which coincide can both be seen
 _TIE = 1 + 1e-9
 
 Algorithm = str | Schedule
 Pricer = Callable[[int, Algorithm], Estimate]
 
 
-class _Reading(NamedTuple):
+class _YAxis(NamedTuple):
     """What goes up the page: how it comes from a collective, its ranks, a size and a time."""
 
     plot: str
-    of: Callable[[str, int, int, float], float]
+    value: Callable[[str, int, int, float], float]
     scale: Callable[[Axes], str]  # sets the axis up, and returns its label
 
 
@@ -45,8 +44,12 @@ def _busbw(collective: str, ranks: int, nbytes: int, time: float) -> float:
     return nbytes / time * bus_factor(collective, ranks) if time else 0.0
 
 
-_TIME = _Reading("time_by_size", lambda *row: row[-1], time_axis)
-_BUSBW = _Reading("bandwidth_by_size", _busbw, bandwidth_axis)
+def _time(collective: str, ranks: int, nbytes: int, time: float) -> float:
+    return time
+
+
+_TIME = _YAxis("time_by_size", _time, time_axis)
+_BUSBW = _YAxis("bandwidth_by_size", _busbw, bandwidth_axis)
 
 
 def time_by_size(
@@ -62,12 +65,29 @@ def time_by_size(
 ) -> Axes:
     """Draw each algorithm's predicted time against size, and mark where the fastest changes.
 
-    >>> from meshsim import hardware
-    >>> time_by_size("all_reduce", hardware("dgx-a100", nodes=4)).get_ylabel()
-    'predicted time (us)'
+    On a real machine, a band holds 80% of the runs of the fastest.
 
-    By default the algorithms are the best of those that "auto" chooses among. `sizes` has the
-    smallest and the largest. Of `measured`, the rows for this collective and group size are drawn.
+    Args:
+        collective: Its name, such as "all_reduce".
+        on: A topology, or a mesh.
+        axis: The axis of the mesh along which it runs. By default all devices are one group.
+        algorithms: Names or schedules. By default, the best of those that "auto" chooses among.
+        sizes: The smallest and the largest, in bytes or with a unit.
+        root: The rank that a broadcast or a scatter starts from, or a reduce or a gather ends on.
+        measured: Measurements. Those of this collective and this size of group are drawn as points.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes. Along x are bytes, and along y seconds.
+
+    Raises:
+        FormatError: If `algorithms` is empty, `sizes` is no pair, or no measurement matches.
+        ScheduleError: If the collective is unknown, or an algorithm does not fit.
+
+    Example:
+        >>> from meshsim import hardware
+        >>> time_by_size("all_reduce", hardware("dgx-a100", nodes=4)).get_ylabel()
+        'predicted time (us)'
     """
     return _compare(_TIME, collective, on, axis, algorithms, sizes, root, measured, ax)
 
@@ -83,12 +103,35 @@ def bandwidth_by_size(
     measured: Iterable[Measurement] = (),
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the same as `time_by_size`, as the bus bandwidth that nccl-tests prints."""
+    """Draw the same as `time_by_size`, as the bus bandwidth that nccl-tests prints.
+
+    Args:
+        collective: Its name, such as "all_reduce".
+        on: A topology, or a mesh.
+        axis: The axis of the mesh along which it runs. By default all devices are one group.
+        algorithms: Names or schedules. By default, the best of those that "auto" chooses among.
+        sizes: The smallest and the largest, in bytes or with a unit.
+        root: The rank that a broadcast or a scatter starts from, or a reduce or a gather ends on.
+        measured: Measurements. Those of this collective and this size of group are drawn as points.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes. Along x are bytes, and along y bytes a second.
+
+    Raises:
+        FormatError: If `algorithms` is empty, `sizes` is no pair, or no measurement matches.
+        ScheduleError: If the collective is unknown, or an algorithm does not fit.
+
+    Example:
+        >>> from meshsim import hardware
+        >>> bandwidth_by_size("all_gather", hardware("dgx-a100")).get_ylabel()
+        'predicted bus bandwidth (GB/s)'
+    """
     return _compare(_BUSBW, collective, on, axis, algorithms, sizes, root, measured, ax)
 
 
 def _compare(
-    reading: _Reading,
+    y_axis: _YAxis,
     collective: str,
     on: Topology | Mesh,
     axis: Axis | None,
@@ -100,41 +143,44 @@ def _compare(
 ) -> Axes:
     placement = place(on, axis)
     goal = Goal.checked(collective, placement.ranks, root, None)
-    points = _matching(goal, all_of(measured, Measurement, reading.plot))
+    points = _matching(goal, all_of(measured, Measurement, y_axis.plot))
     sizes = sizes_across([*_checked_span(span), *(m.nbytes for m in points)])
 
     def price(nbytes: int, algorithm: Algorithm) -> Estimate:
         return cheapest(goal, nbytes, placement, algorithm)
 
-    chosen = _contenders(price, sizes) if algorithms is None else _checked_algorithms(algorithms)
+    chosen = (
+        _best_algorithms(price, sizes) if algorithms is None else _checked_algorithms(algorithms)
+    )
     estimates = [[price(size, each) for size in sizes] for each in chosen]
     ax = axes_for(ax, 8.5, 4.3)
     key: dict[str, Artist] = {}
-    of = partial(reading.of, collective, goal.ranks)
+    value = partial(y_axis.value, collective, goal.ranks)
     for i, (algorithm, row) in enumerate(zip(chosen, estimates, strict=True)):
         name = short(algorithm if isinstance(algorithm, str) else algorithm.algorithm)
-        name += f" ({i + 1})" * (name in key)
-        color, dashes = CATEGORIES[i % len(CATEGORIES)], _DASHES[i % len(_DASHES)]
-        values = [of(e.nbytes, e.time) for e in row]
+        if name in key:
+            name += f" ({i + 1})"
+        color = CATEGORIES[i % len(CATEGORIES)]
+        dashes = DASHES[i % len(DASHES)]
+        values = [value(e.nbytes, e.time) for e in row]
         (key[name],) = ax.plot(sizes, values, color=color, linestyle=dashes, gid=name)
     times = [[e.time for e in row] for row in estimates]
     if placement.topology.calibration:
         fastest = [estimates[best][i] for i, best in enumerate(_fastest(times))]
-        ends = [[of(e.nbytes, end) for end in e.interval] for e in fastest]
+        ends = [[value(e.nbytes, end) for end in e.interval] for e in fastest]
         key["80% of runs of the fastest"] = band(ax, sizes, ends, MUTED)
     crossovers = _crossovers(price, chosen, sizes, times)
-    notes = [_mark(ax, crossovers, list(key))] if len(chosen) > 1 else []
+    notes = [_mark_crossovers(ax, crossovers, list(key))] if len(chosen) > 1 else []
     if points:
-        key["measured"] = dots(ax, [(m.nbytes, of(m.nbytes, m.time)) for m in points], INK)
+        key["measured"] = dots(ax, [(m.nbytes, value(m.nbytes, m.time)) for m in points], INK)
     legend(ax, key)
     groups = len(placement.groups)
-    title = (
-        f"{collective} among {counted(goal.ranks, 'device')}"
-        f"{f', in each of {groups:,} groups at once,' * (groups > 1)} "
-        f"on {short(placement.topology.name, 60)}"
-    )
+    title = f"{collective} among {counted(goal.ranks, 'device')}"
+    if groups > 1:
+        title += f", in each of {groups:,} groups at once,"
+    title += f" on {short(placement.topology.name, 60)}"
     notes.append(f"Lines rest on {estimates[0][0].basis}.")
-    describe(ax, title, " ".join(notes), size_axis(ax, sizes), f"predicted {reading.scale(ax)}")
+    describe(ax, title, " ".join(notes), size_axis(ax, sizes), f"predicted {y_axis.scale(ax)}")
     return ax
 
 
@@ -163,11 +209,10 @@ def _matching(goal: Goal, measurements: list[Measurement]) -> list[Measurement]:
     return matching
 
 
-def _contenders(price: Pricer, sizes: Sequence[int]) -> list[Algorithm]:
+def _best_algorithms(price: Pricer, sizes: Sequence[int]) -> list[Algorithm]:
     """Each algorithm that is the fastest at some size, and then those that come closest."""
-    names = list(
-        dict.fromkeys(each.algorithm for each in alternatives_of(price(sizes[0], "auto")).options)
-    )
+    options = alternatives_of(price(sizes[0], "auto")).options
+    names = list(dict.fromkeys(option.algorithm for option in options))
     times = np.array([[price(size, name).time for size in sizes] for name in names])
     winners = set(_fastest(times.tolist()))
     behind = (times / np.maximum(times.min(axis=0), 1e-300)).min(axis=1)
@@ -187,15 +232,17 @@ def _crossovers(
     fastest = _fastest(times)
     found = [(sizes[0], fastest[0])]
     for (low, old), (high, new) in itertools.pairwise(zip(sizes, fastest, strict=True)):
-        while old != new and high - low > 1:
+        if old == new:
+            continue
+        while high - low > 1:
             middle = (low + high) // 2
             is_past = price(middle, chosen[new]).time < price(middle, chosen[old]).time
             low, high = (low, middle) if is_past else (middle, high)
-        found += [(high, new)] * (old != new)
+        found.append((high, new))
     return found
 
 
-def _mark(ax: Axes, crossovers: list[tuple[int, int]], names: list[str]) -> str:
+def _mark_crossovers(ax: Axes, crossovers: list[tuple[int, int]], names: list[str]) -> str:
     """Draw the crossovers, and put them in words."""
     (_, first), *later = crossovers
     if not later:

@@ -14,7 +14,7 @@ from meshsim.topology.parts import network_of
 from meshsim.viz.canvas import as_diagram, axes_for, describe, fill, outline, require
 from meshsim.viz.colors import AMOUNT, MUTED, device_color, ink_on
 from meshsim.viz.labels import Box, label_boxes, set_ticks, short
-from meshsim.viz.summaries import GAP, GAP_NOTE, elided
+from meshsim.viz.sampling import GAP, GAP_NOTE, dots_for, elided
 
 _MOST_CELLS = 16  # along one side
 _MOST_PANELS = 4
@@ -24,8 +24,16 @@ _MARGIN = 0.12  # around a cell, which leaves room for the outline of its group
 def layout(layout: Layout, *, ax: Axes | None = None) -> Axes:
     """Draw the index of each coordinate. The last mode runs across, and the others down.
 
-    >>> layout(Layout((2, 3), (1, 2))).get_title()
-    '(2, 3):(1, 2)'
+    Args:
+        layout: The layout. Of a long mode, the first coordinates and the last are drawn.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> layout(Layout((2, 3), (1, 2))).get_title()
+        '(2, 3):(1, 2)'
     """
     require(layout, Layout, "layout")
     *leading, across = list(layout) or [layout]
@@ -46,16 +54,30 @@ def layout(layout: Layout, *, ax: Axes | None = None) -> Axes:
     set_ticks(ax.xaxis, _ticks(columns, lambda i: str(idx2crd(i, across.shape))))
     set_ticks(ax.yaxis, _ticks(rows, lambda i: str(idx2crd(i, down.shape))) if leading else {})
     modes = "" if not leading else "mode 0" if len(leading) == 1 else f"modes 0-{len(leading) - 1}"
-    note = "Each cell has the index of its coordinate. " + GAP_NOTE * (GAP in rows + columns)
+    note = "Each cell has the index of its coordinate."
+    if GAP in rows + columns:
+        note += f" {GAP_NOTE}"
     describe(ax, short(layout, 120), note, f"mode {len(leading)}", modes)
     return ax
 
 
 def mesh(mesh: Mesh, axis: Axis | None = None, *, ax: Axes | None = None) -> Axes:
-    """Draw the rank at each place in a mesh, and outline the groups that talk along `axis`.
+    """Draw the rank at each place in a mesh.
 
-    >>> mesh(Mesh({"dp": 2, "tp": 4}), "dp").get_title()
-    '4 groups of 2 along dp'
+    Args:
+        mesh: The mesh. Of a long axis, the first places and the last are drawn.
+        axis: An axis, or several, whose groups are outlined.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ShardingError: If the mesh has no such axis.
+
+    Example:
+        >>> mesh(Mesh({"dp": 2, "tp": 4}), "dp").get_title()
+        '4 groups of 2 along dp'
     """
     require(mesh, Mesh, "mesh")
     along = () if axis is None else axis_names_in(axis, mesh.axis_names)
@@ -67,7 +89,7 @@ def mesh(mesh: Mesh, axis: Axis | None = None, *, ax: Axes | None = None) -> Axe
     rows, columns = elided(counts[1], most), elided(counts[2], most)
     widths = [1.0 if panel == GAP else len(columns) + 0.5 for panel in panels]
     *lefts, right = np.cumsum([0, *widths]).tolist()
-    heading = 0.7 * bool(apart)
+    heading = 0.7 if apart else 0
 
     wide = min(0.55, 9.5 / right)
     ax = axes_for(ax, max(4.0, 1 + wide * right), 1.5 + min(wide, 0.42) * (len(rows) + heading))
@@ -94,8 +116,9 @@ def mesh(mesh: Mesh, axis: Axis | None = None, *, ax: Axes | None = None) -> Axe
     outline(ax, groups, "groups")
     set_ticks(ax.xaxis, ticks)
     set_ticks(ax.yaxis, _ticks(rows, lambda i: _coordinate(mesh.shape, down, i)) if down else {})
-    title, note = _about(mesh, along)
-    note += f" {GAP_NOTE}" * (GAP in panels + rows + columns)
+    title, note = _title_and_note(mesh, along)
+    if GAP in panels + rows + columns:
+        note += f" {GAP_NOTE}"
     describe(ax, title, note, axis_list(across), axis_list(down))
     return ax
 
@@ -129,7 +152,7 @@ def _directions(names: tuple[str, ...], along: tuple[str, ...]) -> list[tuple[st
     return [others[:-1], along, others[-1:]]
 
 
-def _about(mesh: Mesh, along: tuple[str, ...]) -> tuple[str, str]:
+def _title_and_note(mesh: Mesh, along: tuple[str, ...]) -> tuple[str, str]:
     note = f"Each cell is a device, with its rank in {short(mesh.topology.name, 60)}."
     if not along:
         return f"Mesh {axis_sizes(mesh.shape)}", note
@@ -137,7 +160,9 @@ def _about(mesh: Mesh, along: tuple[str, ...]) -> tuple[str, str]:
     hosts = np.sort(network_of(mesh.topology).host[groups])
     spanned = 1 + int(np.count_nonzero(np.diff(hosts), axis=1).max())
     if hosts.min() >= 0:
-        note += f" A group spans {'up to ' * (spanned > 1)}{counted(spanned, 'node')}."
+        note += (
+            f" A group spans up to {spanned:,} nodes." if spanned > 1 else " A group spans 1 node."
+        )
     return f"{counted(len(groups), 'group')} of {groups.shape[1]:,} along {axis_list(along)}", note
 
 
@@ -156,7 +181,7 @@ def _draw_cells(
 
 def _draw_gaps(ax: Axes, rows: list[int], columns: list[int], left: float = 0) -> None:
     gaps = {
-        Box(left + x, y, 1, 1): ["⋱" if row == column else "⋮" if row == GAP else "⋯"]
+        Box(left + x, y, 1, 1): [dots_for(row, column)]
         for y, row in enumerate(rows)
         for x, column in enumerate(columns)
         if GAP in (row, column)

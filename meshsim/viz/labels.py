@@ -18,7 +18,7 @@ from meshsim.viz.colors import INK
 # Users' names are never read as TeX, whatever dollar signs they have.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 FONT_SIZE = 9.0
-PLAQUE = {"boxstyle": "round,pad=0.15", "facecolor": "white", "linewidth": 0, "alpha": 0.9}
+WHITE_BACKING = {"boxstyle": "round,pad=0.15", "facecolor": "white", "linewidth": 0, "alpha": 0.9}
 
 _SMALLEST_FONT = 6.0
 _LINE_HEIGHT = 1.25
@@ -65,13 +65,15 @@ def extent(text: str) -> tuple[float, float]:
     return max(sum(map(_advance, line)) for line in lines) + 0.5, len(lines) * _LINE_HEIGHT
 
 
-class _Fitted(Text):
+class _FittedText(Text):
     """Shows the first of its wordings that fits in its box, shrinking if need be, or else none."""
 
     def __init__(self, box: Box, wordings: Sequence[str], needs: Any, **style: Any) -> None:
         x, y = box.centre
         super().__init__(x, y, wordings[0], ha="center", va="center", **PLAIN, **style)
-        self._box, self._wordings, self._needs = box, wordings, needs
+        self._box = box
+        self._wordings = wordings
+        self._needs = needs  # by wording, its width and height in font sizes
         self._largest = float(self.get_fontsize())
         self.set_in_layout(False)
 
@@ -99,27 +101,30 @@ def label_boxes(
     """Write in each box. Its wordings go from long to short; with `alike`, all choose together."""
     if not boxes:
         return
-    needs = np.array([[extent(text) for text in texts] for texts in wordings])
+    needs = [np.array([extent(text) for text in texts]) for texts in wordings]
     if alike:
-        needs[:] = needs.max(axis=0)
+        needs = [np.max(needs, axis=0)] * len(needs)
     style = {"fontsize": FONT_SIZE, "zorder": 5, "clip_on": True, **style}
     inks = colors or [INK] * len(boxes)
     for box, texts, need, ink in zip(boxes, wordings, needs, inks, strict=True):
-        ax.add_artist(_Fitted(box, texts, need, color=ink, **style))
+        ax.add_artist(_FittedText(box, texts, need, color=ink, **style))
 
 
-class _Spaced(FixedLocator):
+class _SpacedTicks(FixedLocator):
     """Leaves out each tick whose label would touch the one before."""
 
     def __init__(self, axis: Axis, labels: dict[float, str]) -> None:
         super().__init__(list(labels))
-        self._axes, self._side, self._labels = axis.axes, int(not isinstance(axis, XAxis)), labels
+        self._axes = axis.axes
+        self._side = 0 if isinstance(axis, XAxis) else 1
+        self._labels = labels
 
     def __call__(self) -> list[float]:
         places = list(self._labels)
         pixels = self._axes.transData.transform(np.column_stack([places, places]))[:, self._side]
         points = np.abs(pixels - pixels[0]) * 72 / self._axes.figure.dpi
-        kept, free_from = [], -np.inf
+        kept = []
+        free_from = -np.inf
         for place, point in zip(places, points, strict=True):
             half = extent(self._labels[place])[self._side] * FONT_SIZE / 2
             if point - half >= free_from:
@@ -135,5 +140,5 @@ def set_ticks(axis: Axis, labels: dict[float, str]) -> None:
     """Label these places, which are in order, as far as there is room."""
     axis.set_ticks(list(labels), list(labels.values()), **PLAIN)
     if labels:
-        axis.set_major_locator(spaced := _Spaced(axis, labels))
+        axis.set_major_locator(spaced := _SpacedTicks(axis, labels))
         axis.set_major_formatter(FuncFormatter(spaced.label))

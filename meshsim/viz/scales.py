@@ -17,7 +17,8 @@ _POINTS = 100
 
 def sizes_across(sizes: Iterable[int]) -> list[int]:
     """Sizes to draw a curve through, from the smallest of these to the largest, or around one."""
-    low, *_, high = sorted(2 * [max(1, size) for size in sizes])
+    positive = [max(1, size) for size in sizes]
+    low, high = min(positive), max(positive)
     if high < 4 * low:
         low, high = max(1, low // 2), 2 * high
     return sorted({round(size) for size in np.geomspace(float(low), float(high), _POINTS)})
@@ -28,7 +29,7 @@ def size_axis(ax: Axes, sizes: Sequence[int]) -> str:
     ax.set_xlim(sizes[0] / 1.2, sizes[-1] * 1.2)
     ax.xaxis.set_minor_locator(NullLocator())
     powers = range(math.ceil(math.log2(sizes[0])), sizes[-1].bit_length())
-    every = next(step for step in (1, 2, 5, 10) if len(powers) <= 11 * step)
+    every = next(step for step in (1, 2, 5, 10) if len(powers) <= 9 * step)
     set_ticks(ax.xaxis, {2.0**p: format_size(2**p) for p in powers if p % every == 0})
     ax.grid(color=EMPTY)
     return "size (bytes)"

@@ -8,6 +8,7 @@ from PIL import Image
 
 import meshsim as ms
 from meshsim import Mesh, P, viz
+from meshsim.compute import Matmul, MemoryBound
 from meshsim.layout import Layout
 from meshsim.topology import cluster, ring, switch
 from meshsim.training import Parallelism
@@ -92,6 +93,12 @@ def test_a_topology_has_its_devices_and_links(ax):
     assert len(boxes(ax, "frames")) == 2
 
 
+def test_nodes_that_meet_at_the_same_tier_are_drawn_as_one(ax):
+    viz.topology(ms.hardware("dgx-h100", 32, tiers=[(4, 1), (16, 4)]), ax=ax)
+    captions = [text for text in texts(ax) if "node" in text]
+    assert captions == ["node 0", "3 nodes: 1-3", "12 nodes: 4-15", "16 nodes: 16-31"]
+
+
 @pytest.mark.parametrize("kind", ["estimate", "simulation", "trace"])
 def test_the_slow_link_is_hottest_and_ringed(ax, kind):
     slowed = ring(8, bandwidth=1e9).degrade(2, 3, 0.25)
@@ -125,6 +132,7 @@ def test_a_large_tree_doubles_its_holders_at_each_step(ax):
     assert [image.get_array().count() for image in ax.images] == [1, 2, 4, 8, 16, 32, 64]
 
 
+@pytest.mark.slow
 def test_an_animation_is_saved_as_a_gif(tmp_path):
     viz.animate(ms.schedule("all_gather", "ring", 3)).save(tmp_path / "ring.gif")
     with Image.open(tmp_path / "ring.gif") as gif:
@@ -179,6 +187,67 @@ def test_a_timeline_has_a_bar_for_each_span(ax):
     assert colors(ax, "ranks") == colors_of(0, 1)
 
 
+def test_streams_get_rows_and_the_critical_path_is_underlined(ax):
+    b = ms.WorkloadBuilder(2)
+    sent = b.send(0, 1, "3GB", after=[b.compute(1.0, ranks=[0])], stream="copy")
+    b.compute(2.0, ranks=[1])  # hidden behind the send
+    b.compute(1.0, ranks=[1], after=[sent])
+    viz.timeline(ms.predict(b.build(), switch(2, 1e9, 0)), streams=True, critical_path=True, ax=ax)
+    rows = [label.get_text() for label in ax.get_yticklabels()]
+    lines = parts(ax, "critical path")[0].get_segments()
+    assert [(rows[round(line[0, 1])], *line[:, 0]) for line in lines] == [
+        ("0: compute", 0, 1),
+        ("0: copy", 1, 4),
+        ("1: compute", 4, 5),
+        ("1: copy", 1, 4),
+    ]
+
+
+def test_a_crowded_row_shows_each_activitys_share_by_its_area(ax):
+    b = ms.WorkloadBuilder(2)
+    last = []
+    for _ in range(400):
+        last = [b.send(0, 1, "1GB", after=[b.compute(3.0, after=last)])]
+    viz.timeline(ms.predict(b.build(), switch(2, 1e9, 0)), ax=ax)
+    for activity, seconds in [("compute", 1200), ("send", 400)]:
+        x, y = parts(ax, activity)[0].get_paths()[0].vertices.T
+        assert abs(np.trapezoid(y, x)) == pytest.approx(0.8 * seconds)
+
+
+def test_several_traces_share_one_axis_of_time(ax):
+    b = ms.WorkloadBuilder(2)
+    b.send(0, 1, "4GB")
+    links = {"slow": switch(2, 1e9, 0), "fast": switch(2, 4e9, 0)}
+    viz.timeline({name: ms.predict(b.build(), on) for name, on in links.items()}, ax=ax)
+    assert boxes(ax, "send")[:, 2].tolist() == [4, 4, 1, 1]
+    assert "fast: predicted 1 s on switch(2)" in texts(ax)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "first_stage"),
+    [("gpipe", "F0 F1 F2 F3 B0 B1 B2 B3"), ("1f1b", "F0 F1 B0 F2 B1 F3 B2 B3")],
+)
+def test_a_pipelines_schedule_can_be_read_off(ax, schedule, first_stage):
+    plan = Parallelism(pp=2, schedule=schedule)
+    viz.timeline(ms.training.step("llama3-8b", plan, ms.hardware("dgx-h100"), 4, 4096).trace, ax=ax)
+    forward = parts(ax, "forward")[0].get_paths()
+    read = [
+        "BF"[any(bar.contains_point(text.get_position()) for bar in forward)] + text.get_text()
+        for text in ax.texts
+        if text.get_text().isdigit() and abs(text.get_position()[1]) < 0.5
+    ]
+    assert read == first_stage.split()
+
+
+def test_on_an_ideal_device_kernels_lie_on_the_roof(ax):
+    chip = ms.topology.DeviceType("toy", memory_bandwidth=1e12, flops={"bfloat16": 1e14})
+    viz.roofline([Matmul(30, 30, 30), Matmul(3000, 3000, 3000), MemoryBound(8)], chip, ax=ax)
+    # 2 n^3 FLOPs over 3 n^2 numbers of 2 bytes, and the corner is at 100.
+    np.testing.assert_allclose(parts(ax, "Matmul")[0].get_xydata(), [(10, 1e13), (1000, 1e14)])
+    assert parts(ax, "bfloat16")[0].get_xydata()[0].tolist() == [100, 1e14]
+    assert "no arithmetic: 1 kernel" in note(ax)
+
+
 @pytest.mark.parametrize("nodes", [1, 64])
 @pytest.mark.parametrize("collective", ["all_to_all", "all_gather"])
 def test_traffic_adds_up_to_the_bytes_moved(ax, nodes, collective):
@@ -211,6 +280,25 @@ def test_a_breakdown_stacks_its_parts(ax):
     assert boxes(ax, "bubble")[0, ::2].sum() == pytest.approx(step.time)
 
 
+def test_a_short_peak_among_many_changes_is_kept(ax):
+    b = ms.WorkloadBuilder(1)
+    done = []
+    for size in [10] * 400 + [99] + [10] * 400:
+        held = b.allocate(size, after=done)
+        done = [b.compute(1.0)]
+        b.free(held, after=done)
+    viz.memory(ms.predict(b.build(), switch(1)), ax=ax)
+    assert [400, 99] in parts(ax, "memory")[0].get_xydata().tolist()
+
+
+def test_a_breakdown_of_serving_ends_where_a_step_of_decoding_does(ax):
+    point = ms.inference.serve("llama3-8b", Parallelism(tp=2), ms.hardware("dgx-h100"), 64, 64, 1)
+    viz.breakdown(point, ax=ax)
+    assert boxes(ax, "overhead")[0, ::2].sum() == pytest.approx(point.decode.time)
+    assert boxes(ax, "weights")[0, 2] > 7.5e9 / 3.35e12  # half of the layers' bytes, from HBM
+
+
+@pytest.mark.slow
 def test_a_front_joins_the_plans_that_nothing_beats(ax):
     found = ms.training.search("llama3-8b", ms.hardware("dgx-h100"), 8, 4096, pp=1, cp=1)
     viz.front(found, ax=ax)
@@ -237,6 +325,10 @@ def test_a_heat_map_leaves_a_failed_point_empty(ax):
         (lambda ax: viz.schedule(ms.schedule("gather", "direct", 2), [9], ax=ax), "a step must"),
         (lambda ax: viz.time_by_size("all_reduce", MESH, sizes=[1], ax=ax), "the smallest"),
         (lambda ax: viz.heatmap(ms.Table([{"a": 1, "b": 2}]), "c", ax=ax), "unknown column"),
+        (lambda ax: viz.timeline([MESH], ax=ax), "draws this: Trace"),
+        (lambda ax: viz.roofline(MemoryBound(8), ms.hardware("dgx-1"), ax=ax), "does arithmetic"),
+        (lambda ax: viz.roofline(Matmul(8, 8, 8), MESH, ax=ax), "lists no"),
+        (lambda ax: viz.roofline(dict.fromkeys("abcdefgh", ()), MESH, ax=ax), "for 7 names"),
     ],
 )
 def test_bad_input_names_its_cause(ax, call, message):

@@ -38,7 +38,7 @@ PLOTS = {
     "torus": lambda s: viz.link_load(ms.estimate("all_gather", "1G", s.torus)),
     "schedule": lambda s: viz.schedule(ms.schedule("broadcast", "binomial_tree", s.mesh.size)),
     "time_by_size": lambda s: viz.time_by_size("all_reduce", s.mesh, "dp"),
-    "timeline": lambda s: viz.timeline(s.trace),
+    "timeline": lambda s: viz.timeline({HOSTILE: s.trace}, streams=True, critical_path=True),
     "traffic": lambda s: viz.traffic(s.trace),
     "memory": lambda s: viz.memory(s.trace),
     "breakdown": lambda s: viz.breakdown(
@@ -69,6 +69,7 @@ def written(monkeypatch):
     def written(plot):
         with offscreen():
             figure = plot().figure
+        extents.clear()
         figure.draw_without_rendering()
         assert extents
         return figure, extents
@@ -79,7 +80,17 @@ def written(monkeypatch):
 
 @pytest.mark.parametrize("name", PLOTS)
 def test_no_text_overlaps_or_leaves_the_page(scene, written, name):
-    figure, extents = written(lambda: PLOTS[name](scene))
+    assert_tidy(*written(lambda: PLOTS[name](scene)))
+
+
+@pytest.mark.slow
+def test_nor_in_a_roofline_or_a_schedule_of_16_ranks(written):
+    kernels = {HOSTILE: [ms.compute.Matmul(n, 4096, 4096, "float8") for n in (1, 4096)]}
+    assert_tidy(*written(lambda: viz.roofline(kernels, ms.hardware("dgx-h100"))))
+    assert_tidy(*written(lambda: viz.schedule(ms.schedule("all_gather", "bruck", 16), [1])))
+
+
+def assert_tidy(figure, extents):
     for text, extent in extents.items():
         assert figure.bbox.count_contains(extent.corners()) == 4, text
     for (first, a), (second, b) in itertools.combinations(extents.items(), 2):
@@ -94,6 +105,7 @@ def test_names_in_a_users_graph_are_written_as_they_are(written):
     assert {HOSTILE, f"{HOSTILE}, 1 GB/s"} <= {text.get_text() for text in extents}
 
 
+@pytest.mark.slow
 def test_values_display_as_pictures_in_a_notebook_and_as_text_in_a_terminal():
     s = Scene(1)
     plan = ms.plan_reshard(s.x, P())

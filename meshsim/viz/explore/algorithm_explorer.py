@@ -14,13 +14,13 @@ from meshsim.schedules.registry import algorithms
 from meshsim.sharding.mesh import Axis, Mesh
 from meshsim.topology import Topology
 from meshsim.units import Quantity, format_size, format_time, parse_size
-from meshsim.viz import chunks
+from meshsim.viz import schedules
 from meshsim.viz.canvas import axes_for, nothing_to_draw
 from meshsim.viz.colors import INK
 from meshsim.viz.curves import time_by_size
 from meshsim.viz.explore.rendering import Backdrop, rendered
 from meshsim.viz.explore.widget import Explorer, View, counter, dropdown, slider
-from meshsim.viz.labels import FONT_SIZE, PLAIN, PLAQUE, short
+from meshsim.viz.labels import FONT_SIZE, PLAIN, WHITE_BACKING, short
 from meshsim.viz.scales import sizes_across
 
 _SIZES = [2**power for power in range(10, 31)]
@@ -60,14 +60,14 @@ class AlgorithmExplorer(Explorer):
             "nbytes": slider("size", [(format_size(size), size) for size in sizes], nbytes),
         }
         controls["step"].value = 1
-        super().__init__([controls])
+        super().__init__([controls], side_by_side=True)
 
     def _estimate(self, algorithm: str | Schedule, nbytes: int) -> Estimate:
         return cheapest(self._goal, nbytes, self._placement, algorithm)
 
     def _draw_curves(self, on: Topology | Mesh, axis: Axis | None) -> Axes:
         """The best algorithms' curves, with room for that of any other."""
-        ax = axes_for(None, 8, _HEIGHT)
+        ax = axes_for(None, 7, _HEIGHT)
         ends = self._sizes[0], self._sizes[-1]
         for algorithm in self._algorithms.values():
             with contextlib.suppress(MeshsimError):  # it is explained when it is chosen
@@ -100,7 +100,7 @@ class AlgorithmExplorer(Explorer):
             textcoords="offset points",
             ha="left" if is_on_the_left else "right",
             fontsize=FONT_SIZE,
-            bbox=PLAQUE,
+            bbox=WHITE_BACKING,
             **PLAIN,
         )
         return self._curves.under([*curve, *dot, label])
@@ -108,11 +108,14 @@ class AlgorithmExplorer(Explorer):
 
 @functools.lru_cache(maxsize=64)  # so that sliding the size does not draw it again
 def _one_step(schedule: Schedule, step: int) -> bytes:
-    try:
-        return rendered(lambda: chunks.schedule(schedule, [step], ax=axes_for(None, 5.2, _HEIGHT)))
-    except ScheduleError as error:  # it is too large to draw, but still has a time
-        why = str(error)
-        return rendered(lambda: nothing_to_draw(None, why))
+    def plot() -> Axes:
+        ax = axes_for(None, 4.8, _HEIGHT)
+        try:
+            return schedules.schedule(schedule, [step], ax=ax)
+        except ScheduleError as error:  # it is too large to draw, but still has a time
+            return nothing_to_draw(ax, str(error))
+
+    return rendered(plot)
 
 
 def _summary(estimate: Estimate, drawn: Schedule) -> str:

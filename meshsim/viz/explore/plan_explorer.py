@@ -1,17 +1,18 @@
 """A plan to pick on a search's front, and its timeline and memory."""
 
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
 from meshsim import inference, training
 from meshsim.errors import FormatError
 from meshsim.units import format_size, format_time
-from meshsim.viz.canvas import axes_for, require
+from meshsim.viz.canvas import require
 from meshsim.viz.colors import INK
 from meshsim.viz.explore.rendering import Backdrop, rendered
 from meshsim.viz.explore.widget import Explorer, View, dropdown
-from meshsim.viz.traces import memory, timeline
-from meshsim.viz.training import front
-from meshsim_kernels.garbage import collector_paused
-
-Prediction = training.Step | inference.Serving
+from meshsim.viz.fronts import Prediction, front, places_of
+from meshsim.viz.live_memory import memory
+from meshsim.viz.timelines import timeline
 
 _PHASES = [("decode: one more token", "decode"), ("prefill: a batch of prompts", "prefill")]
 
@@ -33,24 +34,26 @@ class PlanExplorer(Explorer):
             controls["phase"] = dropdown("phase", _PHASES, "decode", "24em")
         super().__init__([controls])
 
-    @collector_paused()  # a trace has up to hundreds of thousands of spans
     def _view(self) -> View:
         chosen = self._predictions[self.controls["plan"].value]
         if isinstance(chosen, training.Step):
             trace = chosen.trace
-            point: tuple[float, float] = chosen.memory.total, chosen.time
         else:
             trace = chosen.decode if self.controls["phase"].value == "decode" else chosen.prefill
-            point = chosen.tokens_per_second_per_user, chosen.tokens_per_second_per_gpu
         ring = self._front.ax.plot(
-            *point, "o", color=INK, fillstyle="none", markersize=15, mew=2, clip_on=False
+            *places_of([chosen]), "o", color=INK, fillstyle="none", ms=15, mew=2, clip_on=False
         )
-        pictures = [
-            self._front.under(ring),
-            rendered(lambda: timeline(trace)),
-            rendered(lambda: memory(trace, ax=axes_for(None, 9.5, 2.4))),
-        ]
-        return View(_summary(chosen), pictures)
+        above = Backdrop(lambda: timeline(trace))
+        below = rendered(lambda: memory(trace, ax=_lined_up_under(above.ax)))
+        return View(_summary(chosen), [self._front.under(ring), above.under([]), below])
+
+
+def _lined_up_under(timeline: Axes) -> Axes:
+    """Axes on a figure of their own, on which a moment is as far across as on the timeline."""
+    zero, end = timeline.transData.transform([(0, 0), (timeline.get_xlim()[1], 0)])[:, 0]
+    width = timeline.figure.bbox.width
+    figure = Figure((width / timeline.figure.dpi, 2.3))
+    return figure.add_axes((zero / width, 0.31, (end - zero) / width, 0.55))
 
 
 def _label(each: Prediction) -> str:

@@ -13,7 +13,6 @@ from PIL import Image
 from meshsim.viz.canvas import offscreen
 
 _DPI = 100
-_WIDEST_STILL = 1450  # pixels
 
 
 def rendered(plot: Callable[[], Axes]) -> bytes:
@@ -45,21 +44,14 @@ class Backdrop:
         return _png(Image.fromarray(self._pixels))
 
 
-def as_one_picture(pictures: Sequence[bytes]) -> bytes:
-    """Several PNGs as one, in rows that wrap."""
+def as_one_picture(pictures: Sequence[bytes], side_by_side: bool) -> bytes:
+    """Several PNGs as one: in a row, or else in a column."""
     images = [Image.open(io.BytesIO(picture)) for picture in pictures]
-    corners = []
-    left = top = right = bottom = 0
-    for image in images:
-        if left + image.width > _WIDEST_STILL:
-            left, top = 0, bottom
-        corners.append((left, top))
-        left += image.width
-        right = max(right, left)
-        bottom = max(bottom, top + image.height)
-    page = Image.new("RGB", (right, bottom), "white")
-    for image, corner in zip(images, corners, strict=True):
-        page.paste(image, corner)
+    widths, heights = zip(*(image.size for image in images), strict=True)
+    size = (sum(widths), max(heights)) if side_by_side else (max(widths), sum(heights))
+    page = Image.new("RGB", size, "white")
+    for i, image in enumerate(images):
+        page.paste(image, (sum(widths[:i]), 0) if side_by_side else (0, sum(heights[:i])))
     return _png(page)
 
 

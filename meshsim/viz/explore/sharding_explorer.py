@@ -16,7 +16,7 @@ from meshsim.viz.canvas import require
 from meshsim.viz.explore.rendering import rendered
 from meshsim.viz.explore.widget import Explorer, View, dropdown
 from meshsim.viz.grids import axis_list
-from meshsim.viz.stages import reshard
+from meshsim.viz.reshard_plans import reshard
 
 AxisNames = tuple[str, ...]
 

@@ -10,6 +10,7 @@ import ipywidgets  # type: ignore[import-untyped]
 from meshsim.errors import MeshsimError
 from meshsim.viz.canvas import nothing_to_draw
 from meshsim.viz.explore.rendering import as_one_picture, rendered
+from meshsim_kernels.garbage import collector_paused
 
 
 class View(NamedTuple):
@@ -28,12 +29,15 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         pictures: The plots, as the contents of PNG files. An invalid choice has none.
     """
 
-    def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, rows: Sequence[Mapping[str, Any]], side_by_side: bool = False) -> None:
         self.controls = {name: control for row in rows for name, control in row.items()}
         self.text = ""
         self.pictures: Sequence[bytes] = ()
         self._message = ipywidgets.HTML()
-        self._gallery = _wrapping_row([])
+        self._gallery = ipywidgets.Box(
+            layout={"flex_flow": "row" if side_by_side else "column", "align_items": "flex-start"}
+        )
+        self._side_by_side = side_by_side
         self._images: list[Any] = []
         super().__init__(
             [*(_wrapping_row(row.values()) for row in rows), self._message, self._gallery]
@@ -46,6 +50,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         """What to show for the controls as they are. A MeshsimError becomes the text."""
         raise NotImplementedError
 
+    @collector_paused()  # a full collection would hold the picture up
     def _redraw(self, _change: object = None) -> None:
         try:
             self.text, self.pictures = self._view()
@@ -58,14 +63,14 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         )
         # Images are reused, since the browser keeps every widget that was ever made.
         while len(self._images) < len(self.pictures):
-            self._images.append(ipywidgets.Image(layout={"max_width": "100%"}))
+            self._images.append(ipywidgets.Image(layout={"max_width": "100%", "min_width": "0"}))
         for image, picture in zip(self._images, self.pictures, strict=False):
             image.value = picture
         self._gallery.children = self._images[: len(self.pictures)]
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         pictures = self.pictures or [rendered(lambda: nothing_to_draw(None, self.text))]
-        still = base64.b64encode(as_one_picture(pictures)).decode()
+        still = base64.b64encode(as_one_picture(pictures, self._side_by_side)).decode()
         return {**super()._repr_mimebundle_(**options), "image/png": still, "text/plain": self.text}
 
     def __repr__(self) -> str:
@@ -73,7 +78,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
 
 def _wrapping_row(widgets: Iterable[Any]) -> Any:
-    return ipywidgets.Box(list(widgets), layout={"flex_flow": "wrap", "align_items": "flex-start"})
+    return ipywidgets.Box(list(widgets), layout={"flex_flow": "wrap", "align_items": "center"})
 
 
 def dropdown(label: str, options: Sequence[tuple[str, object]], value: object, width: str) -> Any:

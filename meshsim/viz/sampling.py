@@ -22,6 +22,11 @@ def elided(count: int, most: int) -> list[int]:
     return list(range(count)) if count <= most else [*range(most - 2), GAP, count - 1]
 
 
+def dots_for(row: int, column: int) -> str:
+    """What stands in a grid where its row, its column or both are a GAP."""
+    return "⋱" if row == column else "⋮" if row == GAP else "⋯"
+
+
 def spread(count: int, most: int) -> Ints:
     """Evenly spaced ones, from the first to the last.
 

@@ -18,7 +18,7 @@ from meshsim.workloads.traffic import calls_in, measured_batches
 Priced: TypeAlias = Estimate | Simulation | Trace
 
 
-class Sent(NamedTuple):
+class BytesSent(NamedTuple):
     """`topology` is None if a trace has no communication."""
 
     title: str
@@ -26,19 +26,21 @@ class Sent(NamedTuple):
     batches: Iterable[Batch]
 
 
-def sent_in(priced: Priced, plot: str) -> Sent:
+def sent_in(priced: Priced, plot: str) -> BytesSent:
     require(priced, (Estimate, Simulation, Trace), plot)
     if isinstance(priced, Estimate):
         title = f"{priced.collective} of {format_size(priced.nbytes)} by {short(priced.algorithm)}"
-        return Sent(title, priced_placement(priced).topology, batches_of(priced, priced.nbytes))
+        return BytesSent(
+            title, priced_placement(priced).topology, batches_of(priced, priced.nbytes)
+        )
     if isinstance(priced, Simulation):
         title = f"{priced.schedule.collective} by {short(priced.schedule.algorithm)}"
         topology, ends, nbytes = bytes_by_route(priced)
-        return Sent(title, topology, [Messages(ends, nbytes)])
+        return BytesSent(title, topology, [Messages(ends, nbytes)])
     activities = outcome_of(priced).activities
     calls = calls_in(activities)
     topologies = {priced_placement(each.estimate).topology for each in calls}
-    if priced.events and not calls:
+    if not calls and priced.events:
         if plot == "link_load":
             raise TopologyError(f"viz.link_load: {UNKNOWN_LINKS}")
         topologies = {activities.run.priced.hardware.topology}
@@ -47,4 +49,6 @@ def sent_in(priced: Priced, plot: str) -> Sent:
         raise TopologyError(f"viz.{plot} draws one topology, and this trace ran on {names}.")
     title = f"a trace of {counted(len(priced.events), 'collective')}"
     batches = (batch for each in calls for batch in batches_of(*each[:3]))
-    return Sent(title, next(iter(topologies), None), chain(batches, measured_batches(activities)))
+    return BytesSent(
+        title, next(iter(topologies), None), chain(batches, measured_batches(activities))
+    )

@@ -19,6 +19,7 @@ from meshsim.sweeps import Table
 from meshsim.topology.network import Floats
 from meshsim.topology.parts import network_of
 from meshsim.units import format_bandwidth, format_size, format_time
+from meshsim.viz.bytes_sent import Priced, sent_in
 from meshsim.viz.canvas import (
     axes_for,
     colorbar,
@@ -30,8 +31,8 @@ from meshsim.viz.canvas import (
 )
 from meshsim.viz.colors import AMOUNT, CATEGORIES, EMPTY, MUTED, ink_on
 from meshsim.viz.labels import Box, label_boxes, set_ticks, short
-from meshsim.viz.messages import Priced, sent_in
-from meshsim.viz.summaries import run_length, spread
+from meshsim.viz.sampling import run_length, spread
+from meshsim.workloads.traces import Trace
 
 _MOST_ROWS = 64
 _MOST_CELLS_LABELLED = 256
@@ -41,20 +42,29 @@ _FORMS = {"s": format_time, "B": format_size, "B/s": format_bandwidth}
 
 
 def traffic(priced: Priced, *, ax: Axes | None = None) -> Axes:
-    """Draw the bytes that each rank sends to each other, in an estimate, simulation or trace.
+    """Draw the bytes that each rank sends to each other. Past 64 ranks, neighbours share a cell.
 
-    >>> import meshsim as ms
-    >>> e = ms.estimate("all_gather", 12, ms.topology.switch(3), algorithm="ring")
-    >>> traffic(e).images[0].get_array().filled(0).tolist()
-    [[0.0, 8.0, 0.0], [0.0, 0.0, 8.0], [8.0, 0.0, 0.0]]
+    Args:
+        priced: An estimate, a simulation or a trace.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes, with senders down and receivers across.
+
+    Raises:
+        TopologyError: If a trace ran on several topologies.
+
+    Example:
+        >>> import meshsim as ms
+        >>> e = ms.estimate("all_gather", 12, ms.topology.switch(3), algorithm="ring")
+        >>> traffic(e).images[0].get_array().filled(0).tolist()
+        [[0.0, 8.0, 0.0], [0.0, 0.0, 8.0], [8.0, 0.0, 0.0]]
     """
     title, topology, batches = sent_in(priced, "traffic")
     if topology is None:
         return nothing_to_draw(ax, "No communication was traced.")
-    merged, nodes = (
-        run_length(topology.size, _MOST_ROWS),
-        np.arange(len(network_of(topology).names)),
-    )
+    merged = run_length(topology.size, _MOST_ROWS)
+    nodes = np.arange(len(network_of(topology).names))
     rows = math.ceil(topology.size / merged)
     matrix = bytes_by_pair(batches, np.where(nodes < topology.size, nodes // merged, rows))
     has_switches = len(matrix) > rows and bool(matrix[rows].any() or matrix[:, rows].any())
@@ -70,8 +80,12 @@ def traffic(priced: Priced, *, ax: Axes | None = None) -> Axes:
     set_ticks(ax.xaxis, ticks)
     set_ticks(ax.yaxis, ticks)
     notes = [f"{format_size(matrix.sum())} in all. Grey is none."]
-    notes += [f"A cell adds up {merged:,} senders and {merged:,} receivers."] * (merged > 1)
-    notes += ["The last row and column, sw, are switches that reduce or copy."] * has_switches
+    if merged > 1:
+        notes.append(f"A cell adds up {merged:,} senders and {merged:,} receivers.")
+    if has_switches:
+        notes.append("The last row and column, sw, are switches that reduce or copy.")
+    if isinstance(priced, Trace) and priced.is_measured:
+        notes.append("A profile names no algorithm, so each payload is spread evenly on its group.")
     title = f"Traffic: {title}, on {short(topology.name, 60)}"
     describe(ax, title, " ".join(notes), "receiving rank", "sending rank")
     return ax
@@ -86,20 +100,35 @@ def heatmap(
     unit: str = "",
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw one column of a sweep against two others: by default its first result and parameters.
+    """Draw one column of a sweep against two others.
 
-    >>> from meshsim import sweep
-    >>> table = sweep(lambda size, rate: {"time": size / rate}, {"size": [1, 2], "rate": [4, 8]})
-    >>> [text.get_text() for text in heatmap(table, unit="s").texts]
-    ['250 ms', '125 ms', '500 ms', '250 ms']
+    Args:
+        table: What `sweep` returned, or any table.
+        value: The column to colour by. By default it is the first result. Text gets a colour each.
+        x: The column that runs across. By default it is the last parameter that varies.
+        y: The column that runs down. By default it is the one before that.
+        unit: That of the values. "s", "B" and "B/s" get prefixes.
+        ax: The axes to draw on. By default, those of a new figure.
 
-    `unit` is that of the values: "s", "B" and "B/s" get prefixes. Text values get a colour each.
+    Returns:
+        The axes.
+
+    Raises:
+        FormatError: If a column is unknown, or several rows fall in one cell.
+
+    Example:
+        >>> from meshsim import sweep
+        >>> grid = {"size": [1, 2], "rate": [4, 8]}
+        >>> table = sweep(lambda size, rate: {"time": size / rate}, grid)
+        >>> [text.get_text() for text in heatmap(table, unit="s").texts]
+        ['250 ms', '125 ms', '500 ms', '250 ms']
     """
     require(table, Table, "heatmap")
     if not len(table):
         return nothing_to_draw(ax, "The table is empty.")
     value, x, y = _columns(table, value, x, y)
-    (columns, across), (rows, down) = (_numbered(table, name) for name in (x, y))
+    columns, across = _numbered(table, x)
+    rows, down = _numbered(table, y)
     if len(set(zip(down, across, strict=True))) < len(table):
         raise FormatError(
             f"several rows have the same {x!r} and {y!r}, so a cell would have several values. "
@@ -109,22 +138,22 @@ def heatmap(
         raise FormatError(f"{len(rows):,} by {len(columns):,} cells are past {_MOST_CELLS:,}.")
 
     ax = axes_for(ax, min(10, 3.2 + 0.7 * len(columns)), min(6.5, 1.7 + 0.36 * len(rows)))
-    cells, given = np.full((len(rows), len(columns)), np.nan), table[value]
+    cells = np.full((len(rows), len(columns)), np.nan)
+    given = table[value]
     if all(isinstance(each, numbers.Real | None) and not isinstance(each, bool) for each in given):
         cells[down, across] = np.array(given, float)
         form = _FORMS.get(unit) if not (cells < 0).any() else None
         image = _draw_cells(ax, cells, form or _number)
         if np.isfinite(cells).any():
-            _color_key(
-                ax, image, short(value) + f" ({short(unit)})" * bool(unit and not form), form
-            )
+            what = f"{short(value)} ({short(unit)})" if unit and not form else short(value)
+            _color_key(ax, image, what, form)
     else:
         names, codes = _numbered(table, value)
         cells[down, across] = np.where([each is None for each in given], np.nan, codes)
         _draw_categories(ax, cells, names)
     for axis, labels in ((ax.xaxis, columns), (ax.yaxis, rows)):
         set_ticks(axis, {float(i): labels[i] for i in spread(len(labels), _MOST_ROWS).tolist()})
-    note = "Grey cells failed, or have no value." * (not np.isfinite(cells).all())
+    note = "" if np.isfinite(cells).all() else "Grey cells failed, or have no value."
     x, y = (short(name) if name else "" for name in (x, y))
     describe(ax, f"{short(value)} by {' and '.join(filter(None, (y, x)))}", note, x, y)
     return ax
@@ -139,7 +168,8 @@ def _columns(
     parameters = [name for name in table.parameters or table.columns[:2] if name != value]
     free = [name for name in parameters if name not in (x, y)]
     free = [name for name in free if len(_numbered(table, name)[0]) > 1] or free
-    x, y = x or (free.pop() if free else None), y or (free.pop() if free else None)
+    x = x or (free.pop() if free else None)
+    y = y or (free.pop() if free else None)
     results = [name for name in table.columns if name not in (*parameters, x, y, "error")]
     if x is None or not (value or results):
         raise FormatError(f"a heat map needs a column for x and one to colour, of {table.columns}.")
@@ -183,9 +213,9 @@ def _draw_categories(ax: Axes, cells: Floats, names: Sequence[str]) -> None:
     colors = ListedColormap([own.get(code, MUTED) for code in range(len(names))])
     _show(ax, cells, colors, Normalize(-0.5, len(names) - 0.5), lambda code: names[int(code)])
     key = {names[code]: Patch(color=color) for code, color in own.items()}
-    legend(
-        ax, key | ({"others": Patch(color=MUTED)} if np.count_nonzero(counts) > len(own) else {})
-    )
+    if np.count_nonzero(counts) > len(own):
+        key["others"] = Patch(color=MUTED)
+    legend(ax, key)
 
 
 def _show(
@@ -209,7 +239,8 @@ def _show(
 
 def _color_key(ax: Axes, image: AxesImage, what: str, form: Callable[[float], str] | None) -> None:
     """A form of None is for plain numbers."""
-    bar, (low, high) = colorbar(ax, image, what), image.get_clim()
+    bar = colorbar(ax, image, what)
+    low, high = image.get_clim()
     if isinstance(image.norm, LogNorm):
         base = 2 if form is format_size else 10
         powers = range(math.ceil(math.log(low, base)), math.floor(math.log(high, base)) + 1)

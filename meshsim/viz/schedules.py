@@ -17,14 +17,16 @@ from meshsim.errors import ScheduleError, counted, whole_number
 from meshsim.schedules import Schedule
 from meshsim.support.files import replacing
 from meshsim.viz.canvas import as_diagram, axes_for, describe, offscreen, require
+from meshsim.viz.chunk_panels import Panels, panels_of
 from meshsim.viz.labels import Box, label_boxes, set_ticks, short
-from meshsim.viz.panels import Panels, panels_of
-from meshsim.viz.summaries import spread
+from meshsim.viz.sampling import spread
 
 _MOST_PANELS = 16
 _MOST_FRAMES = 32
-_ACROSS = 4
-_BETWEEN, _HEADING = 0.12, 0.2  # as shares of a panel
+_MOST_ACROSS = 4
+# As shares of a panel.
+_BETWEEN = 0.12
+_HEADING = 0.2
 _FRAME_MILLISECONDS = 900
 
 
@@ -33,28 +35,39 @@ def schedule(
 ) -> Axes:
     """Draw a panel of every rank's chunks at the start, and after each step.
 
-    >>> import meshsim as ms
-    >>> schedule(ms.schedule("all_reduce", "ring", 4)).get_title()
-    'all_reduce by ring on 4 ranks: 6 steps'
+    Args:
+        schedule: An algorithm, written out for some ranks.
+        steps: Up to 32 steps to draw, with 0 for the start. By default it is all of them or, of a
+            long schedule, an even sample.
+        ax: The axes to draw on. By default, those of a new figure.
 
-    `steps` picks the panels, with 0 for the start. By default a long schedule is sampled evenly.
+    Returns:
+        The axes.
+
+    Raises:
+        ScheduleError: If there is no such step, or the schedule sends too many chunks to draw.
+
+    Example:
+        >>> import meshsim as ms
+        >>> schedule(ms.schedule("all_reduce", "ring", 4)).get_title()
+        'all_reduce by ring on 4 ranks: 6 steps'
     """
     require(schedule, Schedule, "schedule")
     panels = panels_of(schedule)
     chosen = _chosen(schedule, steps, _MOST_PANELS if panels.is_detailed else _MOST_PANELS // 2)
-    across = min(len(chosen), _ACROSS)
-    down = math.ceil(len(chosen) / across)
+    down = math.ceil(len(chosen) / _MOST_ACROSS)
+    across = math.ceil(len(chosen) / down)
     wide, high = panels.inches
     ax = axes_for(ax, max(5.5, 1 + across * wide * 1.12), 1.5 + down * high * (1 + _HEADING))
     places = [
         Box(i % across * (1 + _BETWEEN), i // across * (1 + _HEADING), 1, 1)
         for i in range(len(chosen))
     ]
-    for moment, place in zip(panels.moments(chosen), places, strict=True):
-        panels.draw(ax, moment, place)
-        _head(ax, panels.heading(moment), place)
+    for state, place in zip(panels.states(chosen), places, strict=True):
+        panels.draw(ax, state, place)
+        _draw_heading(ax, panels.heading(state), place)
     panels.add_key(ax)
-    _frame(ax, schedule, panels, places)
+    _draw_frame(ax, schedule, panels, places)
     return ax
 
 
@@ -68,11 +81,11 @@ def _chosen(schedule: Schedule, steps: Iterable[int] | None, most: int) -> list[
     return sorted(chosen)
 
 
-def _head(ax: Axes, wordings: list[str], place: Box) -> None:
+def _draw_heading(ax: Axes, wordings: list[str], place: Box) -> None:
     label_boxes(ax, [Box(place.x, place.y - 0.8 * _HEADING, 1, 0.8 * _HEADING)], [wordings])
 
 
-def _frame(ax: Axes, schedule: Schedule, panels: Panels, places: Sequence[Box]) -> None:
+def _draw_frame(ax: Axes, schedule: Schedule, panels: Panels, places: Sequence[Box]) -> None:
     lefts, tops = sorted({place.x for place in places}), sorted({place.y for place in places})
     as_diagram(ax, Box(0, -_HEADING, lefts[-1] + 1, tops[-1] + 1 + _HEADING))
     rows, columns = panels.ticks()
@@ -107,24 +120,37 @@ class _Animation(FuncAnimation):
 
 
 def animate(schedule: Schedule, *, ax: Axes | None = None) -> FuncAnimation:
-    """The panels of `viz.schedule`, one after another. `.save("ring.gif")` writes a GIF.
+    """Show the panels of `viz.schedule` one after another.
 
-    It plays as the value of a notebook's cell. To play it in a window, pass an `ax` from pyplot.
+    Args:
+        schedule: An algorithm, written out for some ranks. Of a long one, 32 steps are sampled.
+        ax: The axes to draw on. To play it in a window, pass axes from pyplot.
+
+    Returns:
+        An animation, which plays as the value of a notebook's cell. `.save("ring.gif")` writes it.
+
+    Raises:
+        ScheduleError: If the schedule sends too many chunks to draw.
+
+    Example:
+        >>> import meshsim as ms
+        >>> animate(ms.schedule("all_gather", "ring", 4)).save("ring.gif")  # doctest: +SKIP
     """
     require(schedule, Schedule, "animate")
-    panels, place = panels_of(schedule), Box(0, 0, 1, 1)
-    moments = list(panels.moments(_chosen(schedule, None, _MOST_FRAMES)))
+    panels = panels_of(schedule)
+    place = Box(0, 0, 1, 1)
+    states = list(panels.states(_chosen(schedule, None, _MOST_FRAMES)))
     with offscreen():  # or else a notebook would show the first frame a second time
         axes = axes_for(ax, 5, 4.6)
     panels.add_key(axes)
-    _frame(axes, schedule, panels, [place])
+    _draw_frame(axes, schedule, panels, [place])
     lasting = set(axes.get_children())
 
     def show(frame: int) -> list[Artist]:
         for artist in set(axes.get_children()) - lasting:
             artist.remove()
-        panels.draw(axes, moments[frame], place)
-        _head(axes, panels.heading(moments[frame]), place)
+        panels.draw(axes, states[frame], place)
+        _draw_heading(axes, panels.heading(states[frame]), place)
         return []
 
     show(0)
@@ -133,4 +159,4 @@ def animate(schedule: Schedule, *, ax: Axes | None = None) -> FuncAnimation:
     if ax is None:  # laying out each frame anew is slow, and would let the picture jump
         figure.draw_without_rendering()
         figure.set_layout_engine("none")
-    return _Animation(figure, show, len(moments), interval=_FRAME_MILLISECONDS)
+    return _Animation(figure, show, len(states), interval=_FRAME_MILLISECONDS)

@@ -1,4 +1,4 @@
-"""What each slot of a schedule holds after each step, worked out on numbers in place of data."""
+"""Who holds which chunk after each step of a schedule, worked out on numbers in place of data."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,8 @@ from meshsim.schedules.transfer_table import TransferTable, by_step, join
 from meshsim.topology.network import Flags, Ints
 
 
-class Moment(NamedTuple):
-    """The slots after so many steps, and the transfers of the last of those."""
+class ChunkState(NamedTuple):
+    """After so many steps: what is in each rank's slot for each chunk, and what was just sent."""
 
     step: int
     slots: Ints
@@ -38,7 +38,7 @@ def play(
     combine: np.ufunc,
     steps: Sequence[int],
     columns: Ints,
-) -> Iterator[Moment]:
+) -> Iterator[ChunkState]:
     """Start each slot that matters with `first`, and the others with 0.
 
     A reduction is `combine`. For each of `steps`, this gives the slots in `columns`.
@@ -47,16 +47,19 @@ def play(
     shape = schedule.ranks + schedule.switches, schedule.chunks + schedule.scratch
     slots: NDArray[Any] = np.zeros(shape, np.float32 if combine is np.add else np.int32)
     np.copyto(slots[: schedule.ranks, : schedule.chunks], first, where=matters_at_first(schedule))
-    flat, wanted = slots.ravel(), iter(sorted(steps))
-    step, latest = next(wanted, None), join([])
+    flat = slots.ravel()
+    wanted = iter(sorted(steps))
+    step = next(wanted, None)
+    latest = join([])
     for sent in itertools.chain(itertools.chain.from_iterable(map(by_step, tables)), [None]):
         while step is not None and (sent is None or sent.step[0] >= step):
             is_last = len(latest.step) and latest.step[0] == step - 1
-            yield Moment(step, slots[:, columns], latest if is_last else join([]))
+            yield ChunkState(step, slots[:, columns], latest if is_last else join([]))
             step = next(wanted, None)
         if step is None or sent is None:
             return
-        values, into = flat[sent.src * shape[1] + sent.chunk], sent.dst * shape[1] + sent.into
+        values = flat[sent.src * shape[1] + sent.chunk]
+        into = sent.dst * shape[1] + sent.into
         flat[into[~sent.reduce]] = values[~sent.reduce]
         combine.at(flat, into[sent.reduce], values[sent.reduce])
         latest = sent
