@@ -22,8 +22,10 @@ def free_oversubscription(ratio: object) -> None:
 
 @exercise
 def worst_order(order: object) -> None:
+    if isinstance(order, np.ndarray):
+        order = order.tolist()
     require(
-        isinstance(order, Sequence | np.ndarray)
+        isinstance(order, Sequence)
         and all(isinstance(rank, Integral) for rank in order)
         and sorted(order) == list(range(16)),
         "The answer is a list that has each of 0 to 15 once.",

@@ -25,8 +25,8 @@ def crossover(nbytes: object) -> None:
 @exercise
 def best_chunks(chunks: object) -> None:
     require(
-        isinstance(chunks, Integral) and 1 <= chunks <= 10_000,
-        "The answer is a whole number of chunks, from 1 to 10,000.",
+        isinstance(chunks, Integral) and 2 <= chunks <= 10_000,
+        "The answer is a whole number of chunks, from 2 to 10,000.",
     )
     switch = ms.topology.switch(64, "100GB/s", latency="1us")
 
@@ -49,9 +49,11 @@ def best_chunks(chunks: object) -> None:
 
 @exercise
 def sums_differ(values: object) -> None:
+    if isinstance(values, np.ndarray):
+        values = values.tolist()
     largest = float(np.finfo("float32").max) / 4
     require(
-        isinstance(values, list | tuple | np.ndarray)
+        isinstance(values, list | tuple)
         and len(values) == 4
         and all(isinstance(value, Real) and abs(value) <= largest for value in values),
         "The answer is a list of four numbers, small enough that no float32 sum overflows.",
