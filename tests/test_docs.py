@@ -1,7 +1,11 @@
+import doctest
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import oracles
 import pytest
 
 import meshsim as ms
@@ -14,15 +18,27 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
-def test_the_readme_examples(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec("".join(blocks("README.md", "python")), {})
-    spec, header, event, *rest = capsys.readouterr().out.splitlines()
-    assert "What would help most:" in rest
-    assert (tmp_path / "step.html").exists()
-    assert spec == "PartitionSpec(None, 'tp')"
-    assert "predicted" in header
-    assert re.fullmatch(r"all_gather +dp +8 MiB +ring .* us .*network.*", event)
+def test_the_readme_in_python():
+    failed, tried = doctest.testfile(str(ROOT / "README.md"), module_relative=False)
+    assert tried
+    assert not failed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "example",
+    re.split(r"^\$ ", "".join(blocks("README.md", "console")), flags=re.MULTILINE)[1:],
+    ids=lambda example: example.splitlines()[0],
+)
+def test_the_readme_in_a_shell_outside_the_checkout(example, tmp_path):
+    command, shown = example.split("\n", 1)
+    if "train.py" in command:
+        oracles.oracle("torch")
+    for program in blocks("README.md", "python"):
+        (tmp_path / program.splitlines()[0].removeprefix("# ")).write_text(program)
+    line = [sys.executable, "-m", *shlex.split(command)]
+    printed = subprocess.check_output(line, cwd=tmp_path, text=True)
+    assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
 
 
 @pytest.mark.parametrize("line", blocks("docs/cli.md", "sh")[0].splitlines())
