@@ -12,8 +12,42 @@ templates_path = ["templates"]
 myst_heading_anchors = 3  # the pages link to headings as GitHub names them
 highlight_language = "text"
 default_role = "code"
+smartquotes = False  # quoted text is often a Python string
 
+# A class that two modules offer is described in one of them.
+autosummary_context = {
+    "described_in": {
+        "meshsim.topology": {"Device": "meshsim", "Topology": "meshsim"},
+        "meshsim.training": {"Transformer": "meshsim.models"},
+        "meshsim.inference": {"Parallelism": "meshsim.training", "Software": "meshsim.training"},
+    }
+}
 autosummary_ignore_module_all = False
 autodoc_typehints = "none"  # aliases spell out at great length, and Args says what is taken
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
+
+
+def without_guessed_types(app, what, name, value, options, lines):
+    """Napoleon takes all before a colon for a type, in a property and a result. Give it none."""
+    for number, line in enumerate(lines):
+        if (what == "property" and number == 0) or (number and lines[number - 1] == "Returns:"):
+            lines[number] = line.replace(line.strip(), f": {line.strip()}")
+
+
+def without_private_constructors(app, what, name, value, options, signature, returns):
+    """Users are only given a class that has no Args."""
+    if what in ("class", "exception") and "Args:" not in value.__doc__:
+        return "", None
+    return None
+
+
+def without_fields(app, what, name, value, skip, options):
+    """The class's own docstring describes the fields of a named tuple."""
+    return True if (value.__doc__ or "").startswith("Alias for field") else None
+
+
+def setup(app):
+    app.connect("autodoc-process-docstring", without_guessed_types, priority=100)
+    app.connect("autodoc-process-signature", without_private_constructors)
+    app.connect("autodoc-skip-member", without_fields)
