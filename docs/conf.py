@@ -1,5 +1,7 @@
 """The manual and the reference as a site: sphinx-build -W docs build/site"""
 
+import inspect
+
 import meshsim
 
 project = "meshsim"
@@ -28,16 +30,22 @@ autodoc_preserve_defaults = True
 napoleon_use_ivar = True
 
 
-def without_guessed_types(app, what, name, value, options, lines):
-    """Napoleon takes all before a colon for a type, in a property and a result. Give it none."""
-    for number, line in enumerate(lines):
-        if (what == "property" and number == 0) or (number and lines[number - 1] == "Returns:"):
-            lines[number] = line.replace(line.strip(), f": {line.strip()}")
+def without_result_type(app, what, name, value, options, lines):
+    """Napoleon takes all before a colon for the type of a result, so give it an empty one."""
+    if "Returns:" in lines:
+        first = lines.index("Returns:") + 1
+        lines[first] = f"    : {lines[first].strip()}"
+
+
+def property_as_written(app, what, name, value, options, lines):
+    """It does the same to a property."""
+    if what == "property":
+        lines[:] = [*inspect.getdoc(value).splitlines(), ""]
 
 
 def without_private_constructors(app, what, name, value, options, signature, returns):
     """Users are only given a class that has no Args."""
-    if what in ("class", "exception") and "Args:" not in value.__doc__:
+    if what == "class" and "Args:" not in value.__doc__:
         return "", None
     return None
 
@@ -48,6 +56,7 @@ def without_fields(app, what, name, value, skip, options):
 
 
 def setup(app):
-    app.connect("autodoc-process-docstring", without_guessed_types, priority=100)
+    app.connect("autodoc-process-docstring", without_result_type, priority=100)  # before napoleon
+    app.connect("autodoc-process-docstring", property_as_written, priority=900)  # after it
     app.connect("autodoc-process-signature", without_private_constructors)
     app.connect("autodoc-skip-member", without_fields)

@@ -49,6 +49,9 @@ def test_a_lesson_is_small_and_stored_with_its_pictures(path):
 def test_a_lesson_runs_and_its_checks_pass_only_the_solutions(path):
     nbclient = oracles.oracle("nbclient")
     lesson = nbformat.read(path, as_version=4)
+    for library in ("jax", "torch"):
+        if any(f"import {library}" in cell.source for cell in lesson.cells):
+            oracles.oracle(library)
     attempts = []
     for check, solution, wrong in exercises(lesson):
         attempts += [(f"{answer}\n{check}", "WrongAnswerError") for answer in wrong]
@@ -58,7 +61,7 @@ def test_a_lesson_runs_and_its_checks_pass_only_the_solutions(path):
         for code, _ in attempts
     ]
     lesson.cells += cells
-    nbclient.NotebookClient(lesson, timeout=300).execute(cwd=FOLDER)
+    nbclient.NotebookClient(lesson, timeout=300, coalesce_streams=True).execute(cwd=FOLDER)
     for cell, (code, expected) in zip(cells, attempts, strict=True):
         last = cell.outputs[-1]
         assert (last.get("ename") or last.text.splitlines()[-1]) == expected, code
