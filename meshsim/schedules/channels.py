@@ -2,9 +2,12 @@
 
 import functools
 import random
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from meshsim.schedules.patterns import Pairs, Send, Step, TransferIndex
 from meshsim.schedules.request import ScheduleRequest
 from meshsim.topology.network import Ints
 from meshsim.topology.parts import network_of
@@ -29,6 +32,32 @@ def ring_orders(request: ScheduleRequest) -> Ints:
     return orders[np.arange(request.channels or len(orders)) % len(orders)]
 
 
+def on_channels(steps: Sequence[Step], orders: Ints) -> list[Step]:
+    """Run the steps of one ring on several at once, one for each row of `orders`.
+
+    The steps call the ranks 0, 1, 2, ... in ring order, and have one chunk for each. On channel c,
+    the rank that they call r is `orders[c, r]`, and it is the c-th chunk of each part that moves.
+    """
+    channels = len(orders)
+
+    @functools.cache  # the phases of a ring share their pairs, which may be a million
+    def on_every_channel(pairs: Pairs) -> Pairs:
+        return Pairs(orders.take(pairs.src, axis=1), orders.take(pairs.dst, axis=1))
+
+    def renumbered(send: Send) -> Send:
+        pairs = send.pattern.listed()
+
+        def chunk(t: TransferIndex) -> Ints:
+            channel, pair = np.divmod(t.pair, len(pairs))
+            on_one_ring = t._replace(src=pairs.src[pair], dst=pairs.dst[pair], pair=pair)
+            owner = orders[channel, send.chunk(on_one_ring)]
+            return np.asarray(owner * channels + channel)
+
+        return replace(send, pattern=on_every_channel(pairs), chunk=chunk)
+
+    return [Step(*map(renumbered, step.sends), repeat=step.repeat) for step in steps]
+
+
 def zigzag(channel: Ints, position: Ints, size: Ints | int) -> Ints:
     """Walecki's path through a host: c, c + 1, c - 1, c + 2, ...
 
@@ -39,6 +68,7 @@ def zigzag(channel: Ints, position: Ints, size: Ints | int) -> Ints:
 
 
 def _across_hosts(hosts: Ints) -> Ints:
+    """A ring for each device of the smallest host, each of which leaves a host by another NIC."""
     starts = np.flatnonzero(np.diff(hosts, prepend=-1))
     sizes = np.diff(starts, append=len(hosts))
     visit = np.repeat(np.arange(len(starts)), sizes)
@@ -50,6 +80,7 @@ def _across_hosts(hosts: Ints) -> Ints:
 
 
 def _over_direct_links(request: ScheduleRequest) -> Ints:
+    """Rings over the links between devices or, if none are found, the ranks in order."""
     rings: tuple[tuple[int, ...], ...] = ()
     if 2 < request.ranks <= _MAX_SEARCHED_RANKS:
         network = network_of(request._required_topology())
@@ -60,16 +91,17 @@ def _over_direct_links(request: ScheduleRequest) -> Ints:
         inside = (tail >= 0) & (head >= 0)
         links = np.zeros((request.ranks, request.ranks), np.int64)
         np.add.at(links, (tail[inside], head[inside]), 1)
-        rings = _disjoint_rings(
-            tuple(map(tuple, (links // max(1, np.gcd.reduce(links, None))).tolist()))
-        )
+        links //= max(1, np.gcd.reduce(links, None))  # if all come in twos, two act as one
+        rings = _disjoint_rings(tuple(map(tuple, links.tolist())))
     return np.array(rings or [range(request.ranks)])
 
 
 @functools.lru_cache(maxsize=256)
 def _disjoint_rings(links: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
     """Rings that share no link, or if that is faster, that share each link at most two ways."""
-    most = min(*map(sum, links), *map(sum, zip(*links, strict=True)))
+    links_out = map(sum, links)
+    links_in = map(sum, zip(*links, strict=True))
+    most = min(*links_out, *links_in)
     alone = _pack_rings(links, 1, most)
     shared = alone if len(alone) == most else _pack_rings(links, 2, 2 * most)
     return tuple(shared if len(shared) > 2 * len(alone) else alone)
@@ -77,7 +109,9 @@ def _disjoint_rings(links: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...]
 
 def _pack_rings(links: tuple[tuple[int, ...], ...], ways: int, most: int) -> list[tuple[int, ...]]:
     """Take rings greedily until none is left, and keep the best of many seeded tries."""
-    rng, budget, size = random.Random(0), _SEARCH_BUDGET, len(links)
+    rng = random.Random(0)
+    budget = _SEARCH_BUDGET
+    size = len(links)
 
     def extend(path: list[int], free: list[list[int]], shuffled: bool) -> bool:
         nonlocal budget

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshsim.schedules.goal import Goal
-from meshsim.schedules.patterns import Pairs, Send, Step, Transfers
+from meshsim.schedules.patterns import Pairs, Send, Step, TransferIndex
 from meshsim.schedules.schedule import MAX_LISTED, Schedule, tables_of
 from meshsim.schedules.transfer_table import TransferTable, by_step, join
 from meshsim.topology.network import Ints
@@ -18,7 +18,7 @@ class _Listed:
 
     chunks: Ints
 
-    def __call__(self, t: Transfers) -> Ints:
+    def __call__(self, t: TransferIndex) -> Ints:
         return self.chunks[t.pair]
 
 

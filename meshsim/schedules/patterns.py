@@ -1,5 +1,9 @@
 """The words that schedules are written in: who sends to whom, which chunks, and how often.
 
+`Pairs` are senders and their receivers. A `Send` adds a rule for which chunk each pair sends, such
+as `lambda t: t.src` for the sender's own. A `Step` is sends that happen together, and may repeat;
+each time round is a *turn*. algorithms/ring.py shows all three beside the loops that they replace.
+
 A step is a few arrays and a rule, however many times it repeats. That is how a ring of 131,072
 ranks, with its 3e10 transfers, fits in a few megabytes.
 """
@@ -21,7 +25,7 @@ class Pairs:
         columns = np.broadcast_arrays(src, dst, 0 if delay is None else delay)
         self.src, self.dst, self.delay = (np.ravel(column).astype(np.int64) for column in columns)
         self.pipelined = delay is not None
-        self.depth = int(self.delay.max(initial=0))
+        self.depth = int(self.delay.max(initial=0))  # how late the last pair starts
 
     def __len__(self) -> int:
         return len(self.src)
@@ -46,7 +50,8 @@ class AllPairs:
         size = self.groups.shape[1]
         shifts = np.arange(1, size)[:, None]
         peers = self.groups[:, (np.arange(size) + shifts) % size]
-        return Pairs(self.groups[:, None, :], peers, (shifts - 1) * self.shift_by_shift)
+        delay = shifts - 1 if self.shift_by_shift else 0
+        return Pairs(self.groups[:, None, :], peers, delay)
 
 
 def shift(order: ArrayLike, distance: int = 1) -> Pairs:
@@ -59,7 +64,16 @@ def xor(ranks: Ints, mask: int) -> Pairs:
     return Pairs(ranks, ranks[np.arange(len(ranks)) ^ mask])
 
 
-class Transfers(NamedTuple):
+def powers_of_two_below(n: int) -> list[int]:
+    """The distances of an algorithm that doubles its reach in each step.
+
+    >>> powers_of_two_below(8), powers_of_two_below(9)
+    ([1, 2, 4], [1, 2, 4, 8])
+    """
+    return [2**level for level in range((n - 1).bit_length())]
+
+
+class TransferIndex(NamedTuple):
     """What a chunk rule is asked about: arrays that broadcast to one entry for each chunk sent."""
 
     src: Ints
@@ -69,7 +83,7 @@ class Transfers(NamedTuple):
     turn: Ints  # counts the repeats of the step
 
 
-Rule: TypeAlias = Callable[[Transfers], Ints | int]
+Rule: TypeAlias = Callable[[TransferIndex], Ints | int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,19 +116,21 @@ def backwards(steps: Sequence[Step], reduce: bool = True) -> list[Step]:
 
     That turns a broadcast into a reduce, and an all-gather into a reduce-scatter.
     """
-    return [
-        Step(*(_turned(send, step, reduce) for send in step.sends), repeat=step.repeat)
-        for step in reversed(steps)
-    ]
+    played = []
+    for step in reversed(steps):
+        sends = [_reversed(send, step, reduce) for send in step.sends]
+        played.append(Step(*sends, repeat=step.repeat))
+    return played
 
 
-def _turned(send: Send, step: Step, reduce: bool) -> Send:
+def _reversed(send: Send, step: Step, reduce: bool) -> Send:
+    """The same chunks, from receiver to sender, and the last turn first."""
     pattern = send.pattern  # all pairs are their own reverse
     if isinstance(pattern, Pairs):
         delay = step.depth - pattern.delay if step.pipelined else None
         pattern = Pairs(pattern.dst, pattern.src, delay)
 
-    def chunk(t: Transfers) -> Ints | int:
+    def chunk(t: TransferIndex) -> Ints | int:
         return send.chunk(t._replace(src=t.dst, dst=t.src, turn=step.repeat - 1 - t.turn))
 
     return replace(send, pattern=pattern, chunk=chunk, reduce=reduce)

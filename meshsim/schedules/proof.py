@@ -15,20 +15,25 @@ Slot: TypeAlias = tuple[int, int]  # an endpoint and a chunk of its row
 
 
 def _add(a: Symbol | None, b: Symbol) -> Symbol:
+    """Reduce `b` into a slot that holds `a`, or is empty."""
     if a is None or isinstance(b, str):
         return b
     if isinstance(a, str):
         return a
-    if a[0] != b[0]:
-        return f"chunk {b[0]} of rank {_lowest(b[1])} reduced into chunk {a[0]}"
-    return a[0], a[1] | b[1], a[2] | b[2] | (a[1] & b[1])
+    a_chunk, a_once, a_twice = a
+    b_chunk, b_once, b_twice = b
+    if a_chunk != b_chunk:
+        return f"chunk {b_chunk} of rank {_lowest(b_once)} reduced into chunk {a_chunk}"
+    return a_chunk, a_once | b_once, a_twice | b_twice | (a_once & b_once)
 
 
 def _lowest(ranks: int) -> int:
+    """The lowest rank of a bit set."""
     return (ranks & -ranks).bit_length() - 1
 
 
 def prove(goal: Goal, chunks: int, tables: Iterable[TransferTable]) -> None:
+    """Play every transfer, and raise ScheduleError unless each slot ends as the goal wants."""
     written: dict[Slot, Symbol] = {}
 
     def held(slot: Slot) -> Symbol | None:

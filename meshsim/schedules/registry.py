@@ -43,12 +43,12 @@ class Algorithm:
 
     def build(self, request: ScheduleRequest, chunks: int | None = None) -> Schedule:
         """The schedule for a request; `chunks` overrides the request's."""
-        request = replace(request, chunks=chunks) if chunks else request
+        if chunks:
+            request = replace(request, chunks=chunks)
         cut_to_suit = self.pipelined and request.chunks is None
+        complete = replace(request, chunks=DEFAULT_CHUNKS) if cut_to_suit else request
         try:
-            written = self.write(
-                replace(request, chunks=DEFAULT_CHUNKS) if cut_to_suit else request
-            )
+            written = self.write(complete)
             self._check(request, written)
         except ScheduleError as error:
             raise ScheduleError(
@@ -94,27 +94,23 @@ def require_goal(given: Schedule, goal: Goal) -> None:
 
 _SHARDED = ("all_reduce", "all_gather", "reduce_scatter")
 _TREES = ("all_reduce", "broadcast", "reduce")
-_ALGORITHMS = {
-    write.__name__: Algorithm(
-        write.__name__, write, collectives, "chunks" in takes, "channels" in takes
-    )
-    for write, collectives, takes in [
-        (ring, _SHARDED, "channels"),
-        (bidirectional_ring, _SHARDED, "channels"),
-        (binomial_tree, (*_TREES, "gather", "scatter", "barrier"), ""),
-        (double_binary_tree, _TREES, "chunks"),
-        (chain, _TREES, "chunks channels"),
-        (recursive_doubling, ("all_reduce", "all_gather", "barrier"), ""),
-        (halving_doubling, _SHARDED, ""),
-        (bruck, ("all_gather", "reduce_scatter", "all_to_all", "barrier"), ""),
-        (pairwise, (*_SHARDED, "all_to_all"), ""),
-        (direct, COLLECTIVES, ""),
-        (hierarchical, (*_SHARDED, "all_to_all"), ""),
-        (torus, (*_SHARDED, "all_to_all"), "channels"),
-        (in_switch, (*_TREES, "all_gather", "reduce_scatter"), "chunks"),
-        (in_switch_tree, ("all_reduce",), "chunks"),
-    ]
-}
+_BUILT_IN = [
+    Algorithm("ring", ring, _SHARDED, channelled=True),
+    Algorithm("bidirectional_ring", bidirectional_ring, _SHARDED, channelled=True),
+    Algorithm("binomial_tree", binomial_tree, (*_TREES, "gather", "scatter", "barrier")),
+    Algorithm("double_binary_tree", double_binary_tree, _TREES, pipelined=True),
+    Algorithm("chain", chain, _TREES, pipelined=True, channelled=True),
+    Algorithm("recursive_doubling", recursive_doubling, ("all_reduce", "all_gather", "barrier")),
+    Algorithm("halving_doubling", halving_doubling, _SHARDED),
+    Algorithm("bruck", bruck, ("all_gather", "reduce_scatter", "all_to_all", "barrier")),
+    Algorithm("pairwise", pairwise, (*_SHARDED, "all_to_all")),
+    Algorithm("direct", direct, COLLECTIVES),
+    Algorithm("hierarchical", hierarchical, (*_SHARDED, "all_to_all")),
+    Algorithm("torus", torus, (*_SHARDED, "all_to_all"), channelled=True),
+    Algorithm("in_switch", in_switch, (*_TREES, "all_gather", "reduce_scatter"), pipelined=True),
+    Algorithm("in_switch_tree", in_switch_tree, ("all_reduce",), pipelined=True),
+]
+_ALGORITHMS = {each.name: each for each in _BUILT_IN}
 
 
 def algorithms_for(collective: str) -> tuple[Algorithm, ...]:
@@ -169,9 +165,8 @@ def register_algorithm(
     if name == "auto" or (name in _ALGORITHMS and _ALGORITHMS[name].built_in):
         raise ScheduleError(f"the name {name!r} is built in. Pick another.")
     listed = [collectives] if isinstance(collectives, str) else collectives
-    _ALGORITHMS[name] = Algorithm(
-        name, write, tuple(map(checked_collective, listed)), built_in=False
-    )
+    checked = tuple(map(checked_collective, listed))
+    _ALGORITHMS[name] = Algorithm(name, write, checked, built_in=False)
 
 
 def schedule(
@@ -210,7 +205,8 @@ def schedule(
         >>> schedule("all_reduce", "ring", 4)
         <Schedule all_reduce by ring: 4 ranks, 4 chunks, 6 steps>
     """
-    topology, ranks = (on, on.size) if isinstance(on, Topology) else (None, on)
+    topology = on if isinstance(on, Topology) else None
+    ranks = on.size if isinstance(on, Topology) else on
     goal = Goal.checked(collective, ranks, root, pairs)
     if chunks is not None:
         chunks = whole_number(chunks, "chunks", ScheduleError, 1, MAX_CHUNKS)

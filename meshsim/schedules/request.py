@@ -51,12 +51,15 @@ class ScheduleRequest:
     @cached_property
     def hosts(self) -> Ints | None:
         """The host of each rank, if all have one. A rack on one NVLink switch is one host."""
-        hosts = None if self.topology is None else network_of(self.topology).domain[self.members]
-        return None if hosts is None or hosts.min() < 0 else hosts
+        if self.topology is None:
+            return None
+        hosts: Ints = network_of(self.topology).domain[self.members]
+        return hosts if hosts.min() >= 0 else None
 
     def _schedule(
         self, steps: Sequence[Step], chunks: int, scratch: int = 0, switches: int = 0
     ) -> Schedule:
+        """The answer to this request, without the steps in which nothing is sent."""
         return Schedule(self._goal, tuple(filter(len, steps)), chunks, scratch, switches)
 
     def _required_topology(self) -> Topology:

@@ -43,7 +43,8 @@ def run_on_buffers(
 ) -> list[NDArray[Any]]:
     """`slots` is (endpoints, chunks with scratch)."""
     rows = _checked_rows(goal, buffers)
-    dtype, length = rows[0].dtype, rows[0].size
+    dtype = rows[0].dtype
+    length = rows[0].size
     if goal.collective == "barrier":
         return [row.copy() for row in rows]
     if goal.collective in REDUCING:
@@ -51,7 +52,8 @@ def run_on_buffers(
 
     # Pad each part, so that all chunks are one width and any can land in any other.
     parts = goal.ranks if goal.collective in PARTITIONED else 1
-    part, width = -(-length // parts), -(-length // chunks)
+    part = -(-length // parts)
+    width = -(-length // chunks)
     require_host_memory(math.prod(slots) * width * dtype.itemsize, "this schedule's buffers")
     state = np.zeros((*slots, width), dtype)
     padded = state[: goal.ranks, :chunks].reshape(goal.ranks, parts, chunks // parts * width)
@@ -67,9 +69,8 @@ def run_on_buffers(
     if op == "mean" and goal.collective in REDUCING:
         divide(state, goal.ranks)
     if goal.pairs is not None:
-        state[[rank for rank in range(goal.ranks) if rank not in goal.sender_to]] = np.zeros(
-            (), dtype
-        )
+        get_nothing = [rank for rank in range(goal.ranks) if rank not in goal.sender_to]
+        state[get_nothing] = np.zeros((), dtype)
     return [row[:, :part].flatten()[:length].reshape(rows[0].shape) for row in padded]
 
 
@@ -77,11 +78,13 @@ def _run_table(
     state: NDArray[Any], empty: NDArray[np.bool_], table: TransferTable, op: str
 ) -> None:
     _, per_row, width = state.shape
-    sources, targets = table.src * per_row + table.chunk, table.dst * per_row + table.into
+    sources = table.src * per_row + table.chunk
+    targets = table.dst * per_row + table.into
     # The first chunk to reach an empty slot has nothing to be reduced with.
     reduces = table.reduce.copy()
     arrivals = np.flatnonzero(empty[targets])
-    reduces[arrivals[np.unique(targets[arrivals], return_index=True)[1]]] = False
+    _, first_arrivals = np.unique(targets[arrivals], return_index=True)
+    reduces[arrivals[first_arrivals]] = False
     empty[targets] = False
     if reduces.any():
         check_reduction(op, state.dtype, ScheduleError)

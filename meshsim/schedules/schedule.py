@@ -18,7 +18,7 @@ from meshsim.support.display import picture
 
 MAX_RUN = 2**26
 MAX_LISTED = 2**23
-_MAX_KEPT = 2**16
+_MAX_KEPT = 2**16  # chunks sent, up to which the whole table of them is cached
 
 
 class Transfer(NamedTuple):
@@ -126,7 +126,7 @@ class Schedule:
         return run_on_buffers(self._goal, self.chunks, shape, tables, buffers, op)
 
     @cached_property
-    def _pattern(self) -> tuple[Step, ...]:
+    def _priced_steps(self) -> tuple[Step, ...]:
         """The steps to price. Those of a builder are plain, and may spell out a pipeline."""
         return self._steps if self._recipe else with_pipelines(self._steps)
 
@@ -178,28 +178,34 @@ def tables_of(schedule: Schedule, limit: int, verb: str) -> Iterable[TransferTab
     return [schedule._whole_table] if count <= _MAX_KEPT else tabulate(schedule._steps)
 
 
+# What other packages may ask of a schedule. Methods would be promised to users too.
+
+
+def schedule_goal(schedule: Schedule) -> Goal:
+    """What it is to achieve: the collective, its ranks, and its root or pairs."""
+    return schedule._goal
+
+
 def written_steps(schedule: Schedule) -> tuple[Step, ...]:
+    """Its steps as their author wrote them."""
     return schedule._steps
 
 
 def priced_steps(schedule: Schedule) -> tuple[Step, ...]:
     """As `written_steps`, but a pipeline that a builder wrote out is one repeated step."""
-    return schedule._pattern
+    return schedule._priced_steps
 
 
 def fan_in_of(schedule: Schedule) -> int:
+    """The most messages that are reduced into one chunk in one step: 1 in a ring, 2 in a tree."""
     return schedule._fan_in
 
 
 def is_cut_to_suit(schedule: Schedule) -> bool:
-    """Whether it is a pipeline whose number of chunks was left open."""
+    """Whether it is a pipeline whose number of chunks was left open, to suit each size."""
     return schedule._cut_to_suit
 
 
 def recipe_of(schedule: Schedule) -> Callable[[int | None], Schedule] | None:
     """What builds it again, given a number of pipeline chunks. A builder's has none."""
     return schedule._recipe
-
-
-def schedule_goal(schedule: Schedule) -> Goal:
-    return schedule._goal

@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from meshsim.schedules.patterns import AllPairs, Pairs, Send, Step
-from meshsim.schedules.transfer_table import TransferTable, by_step, join, spell_send, tabulate
+from meshsim.schedules.transfer_table import TransferTable, by_step, join, tabulate, tabulate_send
 
 # Counts (source, destination, how many hops the chunk has behind it).
 _Sent: TypeAlias = Counter[tuple[int, int, int]]
@@ -41,7 +41,7 @@ def fan_in(steps: Sequence[Step], ranks: int) -> int:
         arrivals: Counter[tuple[int, int]] = Counter()
         for send in sends:
             if isinstance(send.pattern, Pairs) and busiest in send.pattern.dst:
-                table = spell_send(send, 0, first_turn, busiest)
+                table = tabulate_send(send, 0, first_turn, busiest)
                 came = np.array([table.step, table.into])[:, table.src != table.dst]
                 arrivals.update(zip(*came.tolist(), strict=True))
         most = max([most, *arrivals.values()])
@@ -78,16 +78,17 @@ def _sent_by_step(table: TransferTable) -> list[_Sent]:
     for rows in by_step(table._replace(chunk=chunk, into=into)):
         behind = hops[rows.chunk]  # all read the state from before their step
         np.maximum.at(hops, rows.into, behind + (rows.src != rows.dst))
-        sent.append(
-            Counter(zip(rows.src.tolist(), rows.dst.tolist(), behind.tolist(), strict=True))
-        )
+        messages = zip(rows.src.tolist(), rows.dst.tolist(), behind.tolist(), strict=True)
+        sent.append(Counter(messages))
     return sent
 
 
 def _first_drop(sent: list[_Sent], start: int) -> int:
     """After how many steps something stops being sent. A pipeline has no more turns than that."""
-    pairs = itertools.pairwise(itertools.islice(sent, start, None))
-    return 1 + sum(1 for _ in itertools.takewhile(lambda two: two[0] <= two[1], pairs))
+    end = start + 1
+    while end < len(sent) and sent[end - 1] <= sent[end]:
+        end += 1
+    return end - start
 
 
 def _stages(sent: list[_Amount], start: int, turns: int) -> list[_Amount] | None:

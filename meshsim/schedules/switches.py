@@ -56,9 +56,9 @@ def _search(topology: Topology, members: Ints, reducers: Ints) -> Ints:
     chosen = np.full(len(members), -1)
     best = np.full(len(members), np.inf)
     for switch in reducers.tolist():
-        out, back = (
-            search_router_of(topology).hops_from(switch, way)[members] for way in (False, True)
-        )
+        router = search_router_of(topology)
+        out = router.hops_from(switch)[members]
+        back = router.hops_from(switch, backward=True)[members]
         hops = np.where(np.minimum(out, back) < 0, np.inf, out + back).sum(axis=1)
         chosen = np.where(hops < best, switch, chosen)
         best = np.minimum(hops, best)

@@ -1,4 +1,4 @@
-"""Spelling patterns out into a table with one row for each chunk sent."""
+"""Writing patterns out as a table with one row for each chunk sent."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshsim.schedules.patterns import Send, Step, Transfers
+from meshsim.schedules.patterns import Send, Step, TransferIndex
 from meshsim.topology.network import Flags, Ints
 
 _BATCH = 2**20
@@ -39,7 +39,9 @@ def by_step(table: TransferTable) -> Iterator[TransferTable]:
 
 def chunks_in(send: Send) -> int:
     """How many chunks one turn of it carries."""
-    return send.count * len(send.pattern) if isinstance(send.count, int) else int(send.count.sum())
+    if isinstance(send.count, int):
+        return send.count * len(send.pattern)
+    return int(send.count.sum())
 
 
 def tabulate(steps: Sequence[Step]) -> Iterator[TransferTable]:
@@ -50,26 +52,27 @@ def tabulate(steps: Sequence[Step]) -> Iterator[TransferTable]:
         batch = step.repeat if step.depth else max(1, _BATCH // sum(map(chunks_in, step.sends)))
         for first in range(0, step.repeat, batch):
             turns = np.arange(first, min(first + batch, step.repeat))[:, None]
-            table = join([spell_send(send, start, turns) for send in step.sends])
+            table = join([tabulate_send(send, start, turns) for send in step.sends])
             yield table.take(np.argsort(table.step, kind="stable"))
         start += len(step)
 
 
 def join(tables: Sequence[TransferTable]) -> TransferTable:
-    empty = TransferTable._make(np.empty(0, dtype) for dtype in (*[np.int64] * 5, bool))
+    empty = table_of_rows([])  # so that no tables at all still give columns of the right dtypes
     return TransferTable._make(map(np.concatenate, zip(empty, *tables, strict=True)))
 
 
-def spell_send(send: Send, start: int, turns: Ints, to: int | None = None) -> TransferTable:
+def tabulate_send(send: Send, start: int, turns: Ints, to: int | None = None) -> TransferTable:
     """A column of turns of one send or, with `to`, only what that rank receives in them."""
     pairs = send.pattern.listed()
-    counts = np.broadcast_to(send.count, len(pairs)) * (to is None or pairs.dst == to)
+    counts = np.broadcast_to(send.count, len(pairs))
+    if to is not None:
+        counts = np.where(pairs.dst == to, counts, 0)
     pair = np.repeat(np.arange(len(pairs)), counts)
     item = np.arange(len(pair)) - (np.cumsum(counts) - counts)[pair]
-    t = Transfers(pairs.src[pair], pairs.dst[pair], pair, item, turns)
+    t = TransferIndex(pairs.src[pair], pairs.dst[pair], pair, item, turns)
     chunk = send.chunk(t)
     into = chunk if send.into is None else send.into(t)
     step = start + pairs.delay[pair] + turns
-    return TransferTable._make(
-        map(np.ravel, np.broadcast_arrays(step, t.src, t.dst, chunk, into, send.reduce))
-    )
+    columns = np.broadcast_arrays(step, t.src, t.dst, chunk, into, send.reduce)
+    return TransferTable._make(map(np.ravel, columns))

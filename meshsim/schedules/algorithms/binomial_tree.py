@@ -10,23 +10,27 @@ import numpy as np
 
 from meshsim.schedules.algorithms.phases import from_spreading
 from meshsim.schedules.collectives import PARTITIONED
-from meshsim.schedules.patterns import Pairs, Send, Step
+from meshsim.schedules.patterns import Pairs, Send, Step, powers_of_two_below
 from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 
 
 def binomial_tree(request: ScheduleRequest) -> Schedule:
-    n, root = request.ranks, request.root
+    n = request.ranks
+    root = request.root
     in_parts = request.collective in PARTITIONED
     spread = []
-    for level in reversed(range((n - 1).bit_length())):
-        distance = 1 << level
-        receivers = np.arange(distance, n, 2 * distance)  # counted from the root
-        pairs = Pairs((root + receivers - distance) % n, (root + receivers) % n)
+    for distance in reversed(powers_of_two_below(n)):
+        # Counted from the root, ranks 0, 2 d, 4 d, ... have the data, and send it d ahead.
+        receivers = np.arange(distance, n, 2 * distance)
+        senders = receivers - distance
+        pairs = Pairs(src=(root + senders) % n, dst=(root + receivers) % n)
         if in_parts:
+            # The receiver's own part, and those of the ranks that it will serve.
             subtree = np.minimum(distance, n - receivers)
-            spread.append(Step(Send(pairs, lambda t: (t.dst + t.item) % n, count=subtree)))
+            send = Send(pairs, chunk=lambda t: (t.dst + t.item) % n, count=subtree)
         else:
-            spread.append(Step(Send(pairs, lambda t: 0)))
+            send = Send(pairs, chunk=lambda t: 0)
+        spread.append(Step(send))
     steps = from_spreading(request.collective, spread)
     return request._schedule(steps, chunks=n if in_parts else 1)

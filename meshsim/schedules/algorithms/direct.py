@@ -15,22 +15,24 @@ from meshsim.schedules.schedule import Schedule
 def direct(request: ScheduleRequest) -> Schedule:
     collective = request.collective
     ranks = np.arange(request.ranks)
-    from_root = Pairs(request.root, np.delete(ranks, request.root))
+    from_root = Pairs(src=request.root, dst=np.delete(ranks, request.root))
+    # Each case says how data spreads out. `from_spreading` turns that round for those that gather.
     match collective:
         case "all_gather" | "reduce_scatter" | "all_reduce":
-            send = Send(AllPairs(ranks), lambda t: t.src)
+            send = Send(AllPairs(ranks), chunk=lambda t: t.src)
         case "all_to_all":
-            send = Send(AllPairs(ranks), lambda t: t.dst, into=lambda t: t.src)
+            send = Send(AllPairs(ranks), chunk=lambda t: t.dst, into=lambda t: t.src)
         case "broadcast" | "reduce":
-            send = Send(from_root, lambda t: 0)
+            send = Send(from_root, chunk=lambda t: 0)
         case "scatter" | "gather":
-            send = Send(from_root, lambda t: t.dst)
+            send = Send(from_root, chunk=lambda t: t.dst)
         case "barrier":
-            arrive = Send(AllPairs(ranks), lambda t: 0, reduce=True)
+            arrive = Send(AllPairs(ranks), chunk=lambda t: 0, reduce=True)
             return request._schedule([Step(arrive)], chunks=1)
-        case _:
-            pairs = request._goal.pairs
-            chosen = shift(ranks) if pairs is None else Pairs(*np.reshape(pairs, (-1, 2)).T)
-            send = Send(chosen, lambda t: 0)
+        case "permute" if request._goal.pairs is not None:
+            src, dst = np.reshape(request._goal.pairs, (-1, 2)).T
+            send = Send(Pairs(src, dst), chunk=lambda t: 0)
+        case _:  # send_recv, and a permute that lists no pairs
+            send = Send(shift(ranks), chunk=lambda t: 0)
     chunks = len(ranks) if collective in (*PARTITIONED, "all_reduce") else 1
     return request._schedule(from_spreading(collective, [Step(send)]), chunks)

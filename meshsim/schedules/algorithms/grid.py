@@ -9,7 +9,7 @@ from collections.abc import Container
 import numpy as np
 
 from meshsim.schedules.algorithms.phases import from_spreading
-from meshsim.schedules.patterns import AllPairs, Send, Step, Transfers, shift
+from meshsim.schedules.patterns import AllPairs, Send, Step, TransferIndex, shift
 from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 from meshsim.topology.network import Ints
@@ -31,42 +31,50 @@ def by_dimension(
     channels = len(directions)
     spread = []
     for dimension, extent in enumerate(grid.shape):
+        lines = _lines(grid, dimension)
         if dimension in meshes:
-            spread.append(Step(_at_once(_lines(grid, dimension), channels)))
+            spread.append(Step(_at_once(lines, channels)))
         else:
-            rings = (_ring(_lines(grid, dimension), directions, i) for i in range(channels))
+            rings = [_ring(lines, directions, channel) for channel in range(channels)]
             spread.append(Step(*rings, repeat=extent - 1))
     steps = from_spreading(request.collective, spread)
     return request._schedule(steps, chunks=grid.size * channels)
 
 
 def _lines(grid: Ints, dimension: int) -> Ints:
-    """Indexed by the dimensions that are done, then those to come, then this one."""
+    """The ranks, indexed by the dimensions that are done, then those to come, then this one.
+
+    By now a rank has the parts of all that differ from it only in the first of these indices.
+    """
     done = np.prod(grid.shape[:dimension], dtype=int)
     return grid.reshape(done, grid.shape[dimension], -1).swapaxes(1, 2)
 
 
 def _at_once(lines: Ints, channels: int) -> Send:
-    place = np.argsort(lines, axis=None)
+    """Each rank sends all that it has to every other rank of its line."""
+    place = np.argsort(lines, axis=None)  # by rank, where it is in `lines`
 
-    def chunk(t: Transfers) -> Ints:
+    def chunk(t: TransferIndex) -> Ints:
         _, to_come, position = np.unravel_index(place[t.src], lines.shape)
         done, channel = np.divmod(t.item, channels)
         return np.asarray(lines[done, to_come, position] * channels + channel)
 
-    return Send(AllPairs(lines.reshape(-1, lines.shape[2])), chunk, count=len(lines) * channels)
+    return Send(
+        AllPairs(lines.reshape(-1, lines.shape[2])), chunk=chunk, count=len(lines) * channels
+    )
 
 
 def _ring(lines: Ints, directions: tuple[int, ...], channel: int) -> Send:
+    """The all-gather of ring.py along each line. A rank starts with all that it has by now."""
     extent = lines.shape[2]
     direction = directions[channel]
 
-    def chunk(t: Transfers) -> Ints:
+    def chunk(t: TransferIndex) -> Ints:
         _, to_come, position = np.unravel_index(t.pair, lines.shape)
         owner: Ints = lines[t.item, to_come, (position - direction * t.turn) % extent]
         return owner * len(directions) + channel
 
-    return Send(shift(lines, direction), chunk, count=len(lines))
+    return Send(shift(lines, direction), chunk=chunk, count=len(lines))
 
 
 def _exchange(grid: Ints, dimension: int) -> Step:

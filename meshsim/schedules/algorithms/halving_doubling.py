@@ -15,6 +15,7 @@ from meshsim.schedules.algorithms.recursive_doubling import (
     pair_off,
     with_stand_ins,
 )
+from meshsim.schedules.patterns import backwards
 from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 
@@ -25,5 +26,7 @@ def halving_doubling(request: ScheduleRequest) -> Schedule:
         return request._schedule(steps, chunks=request.ranks)
     # Nobody owns a part at the end, so the row can be cut evenly among the active ranks.
     active, idle = pair_off(request.ranks)
-    swaps = from_spreading("all_reduce", doubling_swaps(active, np.arange(len(active) + 1)))
-    return request._schedule(with_stand_ins(idle, len(active), swaps), chunks=len(active))
+    chunks = len(active)
+    doubling = doubling_swaps(active, bounds=np.arange(chunks + 1))
+    halving = backwards(doubling)
+    return request._schedule(with_stand_ins(halving + doubling, idle, chunks), chunks)

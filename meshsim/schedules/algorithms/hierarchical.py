@@ -8,6 +8,8 @@ Time of an all-reduce on h hosts of m devices:
 2 (m - 1) (latency + size / m / fast) + 2 (h - 1) (latency + size / (m h) / slow).
 """
 
+import itertools
+
 import numpy as np
 
 from meshsim.errors import ScheduleError
@@ -22,36 +24,44 @@ def hierarchical(request: ScheduleRequest) -> Schedule:
     grid = _nested(request)
     network = network_of(request._required_topology())
     # Where the first rank has links straight to its peers, use them all.
-    linked = [_linked_peers(network, request.members[line]) for line in _first_lines(grid)]
-    meshes = [d for d, extent in enumerate(grid.shape) if 1 < linked[d] == extent - 1]
-    both_ways = any(peers > 1 and d not in meshes for d, peers in enumerate(linked))
-    return by_dimension(request, grid, (1, -1) if both_ways else (1,), meshes)
+    directions: tuple[int, ...] = (1,)
+    meshes = []
+    for dimension, extent in enumerate(grid.shape):
+        first_line = np.moveaxis(grid, dimension, -1).reshape(-1, extent)[0]
+        peers = _linked_peers(network, request.members[first_line])
+        if peers > 1 and peers == extent - 1:
+            meshes.append(dimension)
+        elif peers > 1:
+            directions = (1, -1)
+    return by_dimension(request, grid, directions, meshes)
 
 
 def _nested(request: ScheduleRequest) -> Ints:
     """The ranks, with a dimension for each level that they fill evenly, the innermost last."""
     topology = request._required_topology()
-    if request.hosts is not None and np.ptp(counts := request._grouped_by(request.hosts).sizes):
-        raise ScheduleError(
-            "it needs as many ranks on each host, "
-            f"but one has {counts.min()} and another {counts.max()}"
-        )
-    keys = [request.members]
-    sizes = [1]
+    if request.hosts is not None:
+        counts = request._grouped_by(request.hosts).sizes
+        if counts.min() != counts.max():
+            raise ScheduleError(
+                "it needs as many ranks on each host, "
+                f"but one has {counts.min()} and another {counts.max()}"
+            )
+    keys = [request.members]  # to sort the ranks by, the innermost first
+    sizes = [1]  # the ranks in one part of each level
     for level in hierarchy_of(topology)[1:]:  # from NVLink domains up
-        counts = np.unique(part := level[request.members], return_counts=True)[1]
+        part = level[request.members]
+        _, counts = np.unique(part, return_counts=True)
         if sizes[-1] < counts.min() == counts.max() < request.ranks:
             keys.append(part)
             sizes.append(int(counts[0]))
     if request.hosts is None and len(sizes) == 1:
         raise ScheduleError(f"{topology.name} has no hosts, and no leaves that they fill evenly")
     sizes.append(request.ranks)
-    return np.lexsort(keys).reshape(np.floor_divide(sizes[1:], sizes[:-1])[::-1])
-
-
-def _first_lines(grid: Ints) -> list[Ints]:
-    return [np.moveaxis(grid, d, -1).reshape(-1, n)[0] for d, n in enumerate(grid.shape)]
+    extents = [outer // inner for inner, outer in itertools.pairwise(sizes)]
+    return np.lexsort(keys).reshape(extents[::-1])
 
 
 def _linked_peers(network: Network, line: Ints) -> int:
-    return int(np.isin(line[1:], network.head[network.tail == line[0]]).sum())
+    """To how many of the others the first of these devices has a link."""
+    neighbours = network.head[network.tail == line[0]]
+    return int(np.isin(line[1:], neighbours).sum())

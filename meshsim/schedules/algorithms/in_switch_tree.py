@@ -11,7 +11,7 @@ import numpy as np
 
 from meshsim.errors import ScheduleError
 from meshsim.schedules.algorithms.double_binary_tree import two_trees
-from meshsim.schedules.patterns import Pairs, Send, Step
+from meshsim.schedules.patterns import Pairs, Send, Step, TransferIndex
 from meshsim.schedules.request import ScheduleRequest
 from meshsim.schedules.schedule import Schedule
 from meshsim.schedules.switches import neighbouring_reducer
@@ -23,46 +23,59 @@ def in_switch_tree(request: ScheduleRequest) -> Schedule:
     if reducers.min() < 0:
         raise ScheduleError("not every rank is linked to a switch that can reduce")
     ranks, host, position, starts, sizes = request._grouped_by(reducers)
-    count = len(sizes)
+    hosts = len(sizes)
     m = int(sizes.min())
     k = request.chunks or 1
-    if count == 1 or m == 1:
+    if hosts == 1 or m == 1:
         raise ScheduleError("it needs several reducing switches, with several ranks on each")
-    heads = ranks[starts[:, None] + np.arange(m)]  # by host and lane
-    switches = request.ranks + np.arange(count)[:, None]
-    lane = position[np.argsort(ranks)]
-    parents, depths = two_trees(count)
-    top = 2 + int(depths.max())  # the step in which a chunk's sum is complete
+    heads = ranks[starts[:, None] + np.arange(m)]  # by host and lane, the lane's device
+    switches = request.ranks + np.arange(hosts)[:, None]  # by host
+    own_switch = request.ranks + host  # by entry of `ranks`
+    lane_of = position[np.argsort(ranks)]  # by rank
+    trees = two_trees(hosts)
+    top = 2 + int(trees[0].depth.max())  # the step in which a chunk's sum is complete
     back = 2 * top - 2  # the step in which every host has it
 
     def chunk(lane: Ints, tree: Ints | int, turn: Ints) -> Ints:
+        """A lane has k chunks for each of its two trees."""
         return (2 * lane + tree) * k + turn
 
-    def on_tree(tree: int) -> list[Send]:
-        below = parents[tree] >= 0
+    def up_and_down(tree: int) -> list[Send]:
+        below = trees[tree].parent >= 0
         child = heads[below]
-        parent = heads[parents[tree, below]]
-        depth = depths[tree, below, None]
-        up = Pairs(child, parent, top - depth)
-        down = Pairs(parent, child, top + depth - 1)
+        parent = heads[trees[tree].parent[below]]
+        depth = trees[tree].depth[below, None]
+
+        def of_its_lane(t: TransferIndex) -> Ints:
+            return chunk(lane_of[t.src], tree, t.turn)
+
         return [
-            Send(pairs, lambda t: chunk(lane[t.src], tree, t.turn), reduce=pairs is up)
-            for pairs in (up, down)
+            Send(Pairs(child, parent, delay=top - depth), of_its_lane, reduce=True),
+            Send(Pairs(parent, child, delay=top + depth - 1), of_its_lane),
         ]
 
-    # The device of a lane has that lane's two chunks already.
-    lacking = np.where(position < m, 2 * m - 2, 2 * m)
-    own_switch = request.ranks + host
-    sends = [
-        Send(Pairs(ranks, own_switch, 0), lambda t: t.item * k + t.turn, 2 * m, reduce=True),
-        Send(Pairs(switches, heads, 1), lambda t: chunk(lane[t.dst], t.item, t.turn), 2),
-        *on_tree(0),
-        *on_tree(1),
-        Send(Pairs(heads, switches, back), lambda t: chunk(lane[t.src], t.item, t.turn), 2),
-        Send(
-            Pairs(own_switch, ranks, back + 1),
-            lambda t: (2 * lane[t.dst] + 2 + t.item) % (2 * m) * k + t.turn,
-            count=lacking,
-        ),
-    ]
-    return request._schedule([Step(*sends, repeat=k)], chunks=2 * m * k, switches=count)
+    sum_in_switch = Send(
+        Pairs(ranks, own_switch, delay=0),
+        chunk=lambda t: t.item * k + t.turn,
+        count=2 * m,
+        reduce=True,
+    )
+    hand_to_lane = Send(
+        Pairs(switches, heads, delay=1),
+        chunk=lambda t: chunk(lane_of[t.dst], t.item, t.turn),
+        count=2,
+    )
+    across_hosts = up_and_down(tree=0) + up_and_down(tree=1)
+    hand_back = Send(
+        Pairs(heads, switches, delay=back),
+        chunk=lambda t: chunk(lane_of[t.src], t.item, t.turn),
+        count=2,
+    )
+    # The device of a lane has that lane's two chunks already, so it starts with the next lane's.
+    copy_to_host = Send(
+        Pairs(own_switch, ranks, delay=back + 1),
+        chunk=lambda t: (2 * lane_of[t.dst] + 2 + t.item) % (2 * m) * k + t.turn,
+        count=np.where(position < m, 2 * m - 2, 2 * m),
+    )
+    pipeline = Step(sum_in_switch, hand_to_lane, *across_hosts, hand_back, copy_to_host, repeat=k)
+    return request._schedule([pipeline], chunks=2 * m * k, switches=hosts)

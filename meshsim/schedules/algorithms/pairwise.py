@@ -15,12 +15,13 @@ from meshsim.schedules.schedule import Schedule
 
 def pairwise(request: ScheduleRequest) -> Schedule:
     n = request.ranks
-    ranks = np.arange(request.ranks)
+    ranks = np.arange(n)
     in_turn = AllPairs(ranks, shift_by_shift=True)
-    if request.collective != "all_to_all":
-        all_gather = Step(Send(in_turn, lambda t: t.src))
-        return request._schedule(from_spreading(request.collective, [all_gather]), chunks=n)
-    # Early arrivals would overwrite parts that are yet to be sent, so send from a copy.
-    set_aside = Send(Pairs(ranks, ranks), lambda t: t.item, count=n, into=lambda t: n + t.item)
-    exchange = Send(in_turn, lambda t: n + t.dst, into=lambda t: t.src)
-    return request._schedule([Step(set_aside), Step(exchange)], chunks=n, scratch=n)
+    if request.collective == "all_to_all":
+        # Early arrivals would overwrite parts that are yet to be sent, so send from a copy.
+        to_itself = Pairs(src=ranks, dst=ranks)
+        set_aside = Send(to_itself, chunk=lambda t: t.item, into=lambda t: n + t.item, count=n)
+        exchange = Send(in_turn, chunk=lambda t: n + t.dst, into=lambda t: t.src)
+        return request._schedule([Step(set_aside), Step(exchange)], chunks=n, scratch=n)
+    all_gather = Step(Send(in_turn, chunk=lambda t: t.src))  # each sends its own part
+    return request._schedule(from_spreading(request.collective, [all_gather]), chunks=n)

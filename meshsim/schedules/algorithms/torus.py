@@ -19,10 +19,13 @@ from meshsim.topology.parts import network_of
 
 def torus(request: ScheduleRequest) -> Schedule:
     topology = request._required_topology()
-    if not (extents := [extent for extent, _ in network_of(topology).torus]):
+    extents = [extent for extent, _ in network_of(topology).torus]
+    if not extents:
         raise ScheduleError(f"{topology.name} is not a torus")
-    shape = [len(np.unique(line)) for line in np.unravel_index(request.members, extents)]
+    coordinates = np.unravel_index(request.members, extents)
+    shape = [len(np.unique(along_axis)) for along_axis in coordinates]
     if math.prod(shape) != request.ranks:
         raise ScheduleError(f"the ranks do not fill a grid within {topology.name}")
-    directions = tuple((-1) ** channel for channel in range(request.channels or 2))
-    return by_dimension(request, np.argsort(request.members).reshape(shape), directions)
+    grid = np.argsort(request.members).reshape(shape)
+    directions = tuple(-1 if channel % 2 else 1 for channel in range(request.channels or 2))
+    return by_dimension(request, grid, directions)
