@@ -77,8 +77,8 @@ def unknown(what: str, name: object, choices: Iterable[object]) -> str:
         return matcher.ratio() + matcher.quick_ratio()
 
     nearest = max(names, key=likeness)
-    listing = f" The choices are: {', '.join(names)}." if len(names) <= 20 else ""
-    return f"unknown {what} {name!r}. Did you mean {nearest!r}?{listing}"
+    all_of_them = f" The choices are: {', '.join(names)}." if len(names) <= 20 else ""
+    return f"unknown {what} {name!r}. Did you mean {nearest!r}?{all_of_them}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -87,7 +87,7 @@ def counted(count: int, noun: str) -> str:
     >>> counted(1, "rank"), counted(4096, "rank")
     ('1 rank', '4,096 ranks')
     """
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listing(counts: Counter[str]) -> str:
@@ -113,6 +113,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     steps = {b - a for a, b in itertools.pairwise(ordered)}
     if len(ordered) > 4 and len(steps) == 1 and steps != {1}:
         return f"ranks {ordered[0]}, {ordered[1]}, ..., {ordered[-1]}"
+    # Along a run of consecutive ranks, a rank minus its position stays the same.
     runs = [
         [rank for _, rank in run]
         for _, run in itertools.groupby(enumerate(ordered), lambda each: each[1] - each[0])

@@ -57,6 +57,7 @@ def _is_finite(value: numbers.Real) -> bool:
 
 
 def _parse(value: Quantity, what: str, units: Mapping[str, int | Fraction]) -> Fraction:
+    """The exact amount, so that "0.1GB" is a whole number of bytes."""
     if isinstance(value, str) and (match := _QUANTITY.fullmatch(value.strip())):
         digits, unit = match.groups()
         if unit and unit not in units:

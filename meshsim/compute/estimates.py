@@ -69,13 +69,12 @@ def estimate(
     """
     if not isinstance(op, Kernel):
         raise WorkloadError(f"estimate takes a Matmul, an Attention or a MemoryBound, not {op!r}.")
-    time, device = max(
-        ((seconds(op, device, sustained), device) for device in _device_types(on)),
-        key=lambda each: each[0],
-    )
+    times = [(seconds(op, device, sustained), device) for device in _device_types(on)]
+    time, device = max(times, key=lambda each: each[0])
     launch, preparation, arithmetic, memory = terms_of(op, device, sustained)
     parts = {"launch": launch, "arithmetic": arithmetic, "memory": preparation + memory}
-    return KernelEstimate(op, device, time, max(parts, key=parts.__getitem__), basis(op, device))
+    bound = max(parts, key=parts.__getitem__)
+    return KernelEstimate(op, device, time, bound, basis(op, device))
 
 
 def _device_types(on: DeviceType | Topology | Mesh) -> tuple[DeviceType, ...]:

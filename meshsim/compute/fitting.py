@@ -8,7 +8,7 @@ import numpy as np
 
 from meshsim.compute.kernels import Kernel, Matmul, kind_of
 from meshsim.compute.timing import fitted_terms, seconds, total
-from meshsim.compute.work import Work, work_of
+from meshsim.compute.work import KernelWork, work_of
 from meshsim.errors import FormatError, TopologyError, WorkloadError
 from meshsim.topology import DeviceType
 from meshsim.topology.device import fit_of, with_fit
@@ -19,7 +19,10 @@ from meshsim.units import Quantity, format_time, parse_time
 FITTED = tuple(name for name in Constants._fields if name not in ("sustained", "interference"))
 
 # Errors of the logarithm of a time. One far past the noise is an outlier, and counts little.
-_WIDE_NOISE, _MOST_NOISE, _LEAST_NOISE = 0.5, 0.05, 0.01
+_WIDE_NOISE = 0.5
+_MOST_NOISE = 0.05
+_LEAST_NOISE = 0.01
+
 _LONG = 300e-6  # seconds: a kernel that is much longer counts twice as much as a short one
 _LEAST_WEIGHT = 30  # of all the measurements together, so that even one outweighs the prior
 
@@ -112,14 +115,14 @@ class _Data:
     def __init__(self, ops: list[Kernel], times: Floats, device: DeviceType) -> None:
         works = [work_of(op, device) for op in ops]
         self.times = times
-        self.groups: list[tuple[list[int], Work]] = []
+        self.groups: list[tuple[list[int], KernelWork]] = []
         for kind in dict.fromkeys(map(type, works)):
             rows = [i for i, work in enumerate(works) if type(work) is kind]
             columns: Any = np.array([works[i] for i in rows], float).T
             self.groups.append((rows, kind(*columns)))
         # Long kernels and matmuls are where a program's time goes.
         is_matmul = np.array([isinstance(op, Matmul) for op in ops])
-        self.weights = (1 + times / (times + _LONG)) * (1 + is_matmul)
+        self.weights = (1 + times / (times + _LONG)) * np.where(is_matmul, 2, 1)
         self.weights *= max(1, _LEAST_WEIGHT / self.weights.sum())
 
     def errors(self, constants: Constants) -> Floats:

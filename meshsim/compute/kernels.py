@@ -89,9 +89,7 @@ class Matmul:
     @property
     def nbytes(self) -> int:
         """Both operands read once, and the result written once."""
-        m = self.m
-        n = self.n
-        k = self.k
+        m, n, k = self.m, self.n, self.k
         return _bytes(self.batch * (m * k + k * n + m * n), self.dtype)
 
 
@@ -198,7 +196,8 @@ class Attention:
     def nbytes(self) -> int:
         """Queries, outputs, and the keys and values in reach. Backward, their gradients too."""
         rows = 2 * self.heads * self.seq + 2 * self.kv_heads * self._keys
-        return _bytes((1 + self.backward) * self.batch * rows * self.head_dim, self.dtype)
+        copies = 2 if self.backward else 1
+        return _bytes(copies * self.batch * rows * self.head_dim, self.dtype)
 
 
 @dataclass(frozen=True, init=False)

@@ -10,8 +10,8 @@ from typing import TypeAlias
 from meshsim.compute.kernels import Attention, Kernel
 from meshsim.compute.work import (
     AttentionWork,
+    KernelWork,
     MatmulWork,
-    Work,
     arithmetic_seconds,
     memory_seconds,
     work_of,
@@ -37,6 +37,7 @@ def overlapped(first: float, second: float) -> float:
 
 def _matmul(work: MatmulWork, c: Constants) -> Terms:
     narrow = c.narrow_efficiency**work.halvings  # its scales must be read and applied too
+    # A flag is a factor of 0 or 1 here, since `if` cannot take an array.
     efficiency = narrow * (
         c.vector_efficiency * work.on_vector_units
         + c.matmul_efficiency * (1 - work.on_vector_units)
@@ -59,7 +60,7 @@ def _attention(work: AttentionWork, c: Constants) -> Terms:
     return c.attention_launch, preparation, arithmetic, work.traffic / c.memory_efficiency
 
 
-def fitted_terms(work: Work, c: Constants) -> Terms:
+def fitted_terms(work: KernelWork, c: Constants) -> Terms:
     if isinstance(work, MatmulWork):
         return _matmul(work, c)
     if isinstance(work, AttentionWork):
@@ -79,7 +80,9 @@ def terms_of(op: Kernel, device: DeviceType, sustained: bool) -> Terms:
     if isinstance(op, Attention) and op.portable and "float8_e4m3fn" in device.flops:
         c = c._replace(attention_efficiency=min(c.attention_efficiency, _PORTABLE_EFFICIENCY))
     launch, preparation, arithmetic, memory = fitted_terms(work_of(op, device), c)
-    return launch, preparation, arithmetic / c.sustained if sustained else arithmetic, memory
+    if sustained:
+        arithmetic /= c.sustained
+    return launch, preparation, arithmetic, memory
 
 
 def seconds(op: Kernel, device_type: DeviceType, sustained: bool = False) -> float:

@@ -46,7 +46,7 @@ class MemoryWork(NamedTuple):
     traffic: float
 
 
-Work: TypeAlias = MatmulWork | AttentionWork | MemoryWork
+KernelWork: TypeAlias = MatmulWork | AttentionWork | MemoryWork
 
 
 class _Units(NamedTuple):
@@ -107,23 +107,19 @@ def _unsplit(depth: int) -> float:
 
 def _matmul_work(op: Matmul, device: DeviceType) -> MatmulWork:
     m, n, k, batch = op.m, op.n, op.k, op.batch
-    flop, flop_16, halvings, vector = (
-        _units(op.dtype, device) if m and n and k and batch else _UNUSED
-    )
-    outputs = batch * _padded(m and max(m, FEWEST_ROWS)) * _padded(n)
+    has_flops = 0 not in (m, n, k, batch)
+    flop, flop_16, halvings, vector = _units(op.dtype, device) if has_flops else _UNUSED
+    rows = max(m, FEWEST_ROWS) if m else 0
+    outputs = batch * _padded(rows) * _padded(n)
     size = BITS[op.dtype] / 8
     nbytes = batch * ((m * k + k * n) * size + m * n * max(size, 2))  # results have 16 bits or more
-    return MatmulWork(
-        2 * outputs * k * flop,
-        2 * TILE**2 * _unsplit(k) * min(flop, flop_16),  # slow dtypes take smaller tiles
-        outputs * flop_16,
-        memory_seconds(nbytes, device),
-        memory_seconds(batch * m * k * (2 + size), device)
-        if halvings and not op.quantised
-        else 0.0,
-        halvings,
-        vector,
-    )
+    quantising = 0.0
+    if halvings and not op.quantised:
+        quantising = memory_seconds(batch * m * k * (2 + size), device)
+    products = 2 * outputs * k * flop
+    one_tile = 2 * TILE**2 * _unsplit(k) * min(flop, flop_16)  # slow dtypes take smaller tiles
+    traffic = memory_seconds(nbytes, device)
+    return MatmulWork(products, one_tile, outputs * flop_16, traffic, quantising, halvings, vector)
 
 
 def _attention_work(op: Attention, device: DeviceType) -> AttentionWork:
@@ -133,23 +129,24 @@ def _attention_work(op: Attention, device: DeviceType) -> AttentionWork:
     queries = op.batch * op.heads * op.seq
     # The queries that share keys fill a tile together. When decoding, most of it stays empty.
     caches = op.batch * op.kv_heads
-    cost, copies = (BACKWARD_COST, 2) if op.backward else (1.0, 1)
+    cost = BACKWARD_COST if op.backward else 1.0
+    copies = 2 if op.backward else 1  # each tensor, and its gradient
     size = BITS[op.dtype] / 8
     query_bytes = copies * 2 * queries * op.head_dim * max(size, 2)
     cache_bytes = copies * 2 * caches * keys * op.head_dim * size
     return AttentionWork(
-        4 * op.head_dim * flop,
-        flop_16,
-        cost * max(scores, caches * QUERY_TILE * keys),
-        cost * QUERY_TILE * _unsplit(op._reach),
-        cost * max(queries, caches * QUERY_TILE),
-        memory_seconds(query_bytes + cache_bytes, device),
-        memory_seconds(query_bytes, device),
-        halvings,
+        products=4 * op.head_dim * flop,
+        one_flop=flop_16,
+        scores=cost * max(scores, caches * QUERY_TILE * keys),
+        tile_scores=cost * QUERY_TILE * _unsplit(op._reach),
+        queries=cost * max(queries, caches * QUERY_TILE),
+        traffic=memory_seconds(query_bytes + cache_bytes, device),
+        query_traffic=memory_seconds(query_bytes, device),
+        halvings=halvings,
     )
 
 
-def work_of(op: Kernel, device: DeviceType) -> Work:
+def work_of(op: Kernel, device: DeviceType) -> KernelWork:
     if isinstance(op, Matmul):
         return _matmul_work(op, device)
     if isinstance(op, Attention):

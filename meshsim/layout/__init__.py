@@ -11,6 +11,7 @@ its docstring, or the call raises `LayoutError`.
 """
 
 from meshsim.layout.compose import composition
+from meshsim.layout.coordinates import crd2crd, crd2idx, idx2crd, slice_
 from meshsim.layout.core import (
     Layout,
     LayoutBase,
@@ -27,12 +28,9 @@ from meshsim.layout.int_tuple import (
     Integer,
     IntTuple,
     as_tuple,
-    crd2crd,
-    crd2idx,
     elem_scale,
     flatten,
     has_none,
-    idx2crd,
     inner_product,
     is_int,
     is_tuple,
@@ -40,7 +38,6 @@ from meshsim.layout.int_tuple import (
     product,
     shape_div,
     signum,
-    slice_,
     suffix_product,
     tuple_max,
 )

@@ -76,6 +76,7 @@ def _radix(outer: Layout, inner: Layout) -> list[Mode]:
 
 
 def _digits(radix: list[Mode], position: Any) -> list[Any]:
+    """A position as one digit for each place, the slowest first."""
     digits = []
     for extent, _ in reversed(radix[1:]):
         digits.append(position % extent)
@@ -159,4 +160,5 @@ def _nest_like(inner: Layout, leaves: list[Layout], outer: Layout) -> Layout:
         return leaf
     # Any stride is lawful on an extent of 1. This is the one that PyTorch gives.
     (_, first_stride), *rest = modes_of(coalesce(outer))
-    return Layout(1, -(-inner(1) // math.prod(extent for extent, _ in rest)) * first_stride)
+    first_place = math.prod(extent for extent, _ in rest)
+    return Layout(1, -(-inner(1) // first_place) * first_stride)

@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshsim.errors import LayoutError
+from meshsim.layout.coordinates import crd2idx, slice_
 from meshsim.layout.int_tuple import (
     Coordinate,
     IntTuple,
     as_tuple,
     checked,
-    crd2idx,
     flatten,
     has_none,
     match_structure,
     product,
-    slice_,
     suffix_product,
 )
 from meshsim.support.display import picture

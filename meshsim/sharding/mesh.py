@@ -235,7 +235,8 @@ class Mesh:
         if not names:
             raise ShardingError("flatten needs at least one axis.")
         joined = coalesce(make_layout(self._modes[each] for each in names))
-        return self._replace(names, dict.fromkeys(_checked_shape({name: 1}), joined))
+        _checked_shape({name: 1})  # refuses a name that is not text
+        return self._replace(names, {name: joined})
 
     def unflatten(self, axis: str, sizes: Mapping[str, int]) -> "Mesh":
         """Split an axis into several.
@@ -290,13 +291,14 @@ class Mesh:
         return self._of(modes, self.topology, self._given_ranks)
 
     def _replace(self, old: tuple[str, ...], new: dict[str, Layout]) -> "Mesh":
+        """A mesh with the new axes where the first of the old ones was."""
         for name in new:
             if name in self._modes and name not in old:
                 raise ShardingError(f"the mesh already has an axis {name!r}. Pick another name.")
         modes: dict[str, Layout] = {}
         for name, mode in self._modes.items():
             modes |= new if name in old else {name: mode}
-        _checked_shape(dict.fromkeys(modes, 1))
+        _checked_shape(dict.fromkeys(modes, 1))  # refuses too many axes
         return self._of(modes, self.topology, self._given_ranks)
 
     @cached_property
@@ -305,10 +307,9 @@ class Mesh:
         return self._axes, self.ranks.tobytes()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Mesh) and (self._key, self.topology) == (
-            other._key,
-            other.topology,
-        )
+        if not isinstance(other, Mesh):
+            return False
+        return (self._key, self.topology) == (other._key, other.topology)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -326,27 +327,42 @@ class Mesh:
         return picture("mesh", self)
 
     def __repr__(self) -> str:
-        in_order = np.array_equal(self.ranks, np.arange(self.size))
+        if np.array_equal(self.ranks, np.arange(self.size)):
+            return f"Mesh({self.shape}, {self.topology!r})"
         ranks = np.array2string(self.ranks, separator=", ", threshold=16)
-        return f"Mesh({self.shape}, {self.topology!r}{'' if in_order else f', ranks={ranks}'})"
+        return f"Mesh({self.shape}, {self.topology!r}, ranks={ranks})"
+
+
+# What other packages may ask of a mesh. Methods would be promised to users too.
 
 
 def axis_sizes_of(mesh: Mesh) -> tuple[tuple[str, int], ...]:
-    """Its shape, in a form that can be hashed."""
+    """Its shape as (name, size) pairs, which can be hashed."""
     return mesh._axes
 
 
 def mesh_key(mesh: Mesh) -> Hashable:
-    """What tells it from the other meshes of its topology."""
+    """What tells it from the other meshes of its topology: a key for that topology's memo."""
     return mesh._key
 
 
 def first_group(mesh: Mesh, axis: str) -> Ints:
-    """The ranks along an axis from the first device of the mesh that it was cut from."""
+    """The first row of `mesh.groups(axis)`, without listing the others.
+
+    >>> first_group(Mesh({"dp": 2, "tp": 3}).select(tp=1), "dp").tolist()
+    [1, 4]
+    """
     return mesh._given_ranks.take(indices_of(mesh._modes[axis]))
 
 
 def rank_strides(mesh: Mesh) -> dict[str, int]:
-    """By axis, how far apart in rank its first two devices are."""
+    """By axis, how far apart in rank its first two devices are; 0 if it has only one.
+
+    >>> rank_strides(Mesh({"dp": 2, "pp": 1, "tp": 3}))
+    {'dp': 3, 'pp': 0, 'tp': 1}
+    """
     ranks = mesh._given_ranks
-    return {a: abs(int(ranks[m(1 % m.size())] - ranks[0])) for a, m in mesh._modes.items()}
+    return {
+        name: abs(int(ranks[mode(1)] - ranks[0])) if mode.size() > 1 else 0
+        for name, mode in mesh._modes.items()
+    }

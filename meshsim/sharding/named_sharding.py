@@ -130,7 +130,8 @@ class NamedSharding:
         by_dimension = axes_by_dimension(self.spec, len(shape))
         tile = []
         for dimension, (size, axes) in enumerate(zip(shape, by_dimension, strict=True)):
-            if size % (count := math.prod(sizes[name] for name in axes)):
+            count = math.prod(sizes[name] for name in axes)
+            if size % count:
                 raise ShardingError(
                     f"a layout needs even shards, but dimension {dimension} of {shape} is cut by "
                     f"{axes}, and {size} % {count} = {size % count}. Use indices(shape)."

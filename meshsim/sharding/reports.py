@@ -1,5 +1,6 @@
 """Meshes and shardings as text. Only the first rows and columns are listed."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -18,15 +19,14 @@ def rank_table(axes: Mapping[str, int], in_order: Ints) -> str:
     names = [name for name, _ in down]
     ranks = in_order.reshape(-1, width)
     columns = range(min(width, _MOST_LISTED))
-    dots = ["..."] * (width > _MOST_LISTED)
+    dots = ["..."] if width > _MOST_LISTED else []
     header = [*names, *(f"{across}={i}" for i in columns), *dots]
-    rows = [
-        [*map(str, (*np.unravel_index(i, [n for _, n in down]), *row[columns])), *dots]
-        for i, row in enumerate(ranks[:_MOST_LISTED])
-    ]
-    return text_table(header, rows, "<" * len(names) + ">" * len(header[len(names) :])) + _rest(
-        ranks
-    )
+    rows = []
+    for i, row in enumerate(ranks[:_MOST_LISTED]):
+        coordinate = np.unravel_index(i, [size for _, size in down])
+        rows.append([*map(str, coordinate), *map(str, row[columns]), *dots])
+    align = "<" * len(names) + ">" * (len(header) - len(names))
+    return text_table(header, rows, align) + _rest(ranks)
 
 
 def holder_table(
@@ -39,9 +39,10 @@ def holder_table(
     """Each block of an array, and who holds it. `cuts` has the axes that cut each dimension."""
     differing = [*partial, *(name for axes in cuts for name in axes)]
     replicated = [name for name in mesh_shape if name not in differing]
-    sizes = [tuple(mesh_shape[name] for name in axes) for axes in (*cuts, partial, replicated)]
-    lengths = list(map(block_lengths, shape, sizes))
-    pieces, copies = (int(np.prod(each)) for each in sizes[-2:])
+    divisors = [tuple(mesh_shape[name] for name in axes) for axes in cuts]
+    lengths = list(map(block_lengths, shape, divisors))
+    pieces = math.prod(mesh_shape[name] for name in partial)
+    copies = math.prod(mesh_shape[name] for name in replicated)
     holders = groups_along(differing + replicated).reshape(-1, copies)
     rows = []
     for block, ranks in enumerate(holders[:_MOST_LISTED]):

@@ -27,7 +27,9 @@ def _canonical(entry: Any) -> Any:
         return None if entry == "" else entry
     if any(isinstance(name, tuple | list | Set | dict) for name in entry):
         raise ShardingError(f"a spec entry is a flat tuple of axis names, and {entry!r} is nested.")
-    return tuple(entry) if len(entry) > 1 else _canonical(entry[0]) if entry else None
+    if len(entry) == 1:
+        return _canonical(entry[0])
+    return tuple(entry) if entry else None
 
 
 def axes_of(entry: Entry) -> tuple[str, ...]:
@@ -87,7 +89,9 @@ class PartitionSpec(Sequence[Entry]):
         object.__setattr__(self, "unreduced", _axis_set("unreduced", unreduced))
         object.__setattr__(self, "reduced", _axis_set("reduced", reduced))
         cutting = {name for entry in self.partitions for name in axes_of(entry)}
-        if twice := (self.unreduced & self.reduced) | (cutting & (self.unreduced | self.reduced)):
+        marked = self.unreduced | self.reduced
+        twice = (self.unreduced & self.reduced) | (cutting & marked)
+        if twice:
             raise ShardingError(
                 f"{self} uses the axis {min(twice, key=str)!r} twice. "
                 "An axis either cuts a dimension, or is unreduced, or is reduced."
@@ -165,7 +169,8 @@ class PartitionSpec(Sequence[Entry]):
             other = PartitionSpec(*other)
         if not isinstance(other, PartitionSpec):
             raise NotImplementedError(f"a spec adds to a spec or a tuple, not {other!r}.")
-        unreduced, reduced = self.unreduced | other.unreduced, self.reduced | other.reduced
+        unreduced = self.unreduced | other.unreduced
+        reduced = self.reduced | other.reduced
         return PartitionSpec(*self, *other, unreduced=unreduced, reduced=reduced)
 
     def __radd__(self, other: tuple[Entry, ...]) -> "PartitionSpec":

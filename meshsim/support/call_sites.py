@@ -18,7 +18,8 @@ class CallSite(NamedTuple):
     def __str__(self) -> str:
         # A notebook's cell has a made-up path, and IPython knows it by its number.
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        if cell := shell and shell.compile.format_code_name(self.path):
+        cell = shell.compile.format_code_name(self.path) if shell else None
+        if cell:
             return f"{cell[1]}, line {self.line}"
         return f"{self.path.removeprefix(os.path.join(os.getcwd(), ''))}:{self.line}"
 
@@ -46,4 +47,4 @@ def call_site(libraries: tuple[str, ...], skip: int = 0) -> CallSite:
     while frame.f_code.co_filename.startswith(libraries) and frame.f_back:
         frame = frame.f_back
     place = frame.f_code.co_filename, frame.f_lineno
-    return tuple.__new__(CallSite, place)  # in half the time of Site(*place)
+    return tuple.__new__(CallSite, place)  # in half the time of CallSite(*place)

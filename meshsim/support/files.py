@@ -18,11 +18,15 @@ Saved = TypeVar("Saved")
 _GZIP = b"\x1f\x8b"
 
 
+def _require_within(path: str | os.PathLike[str], limit: int) -> None:
+    if (size := os.path.getsize(path)) > limit:
+        raise FormatError(f"{path} is {size:,} bytes, and the limit is {limit:,}.")
+
+
 def read_text(path: str | os.PathLike[str], limit: int, errors: str = "strict") -> str:
     """A UTF-8 file's text, if it is at most `limit` bytes."""
     try:
-        if (size := os.path.getsize(path)) > limit:
-            raise FormatError(f"{path} is {size:,} bytes, and the limit is {limit:,}.")
+        _require_within(path, limit)
         return Path(path).read_text(encoding="utf-8-sig", errors=errors)
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}.") from None
@@ -33,9 +37,9 @@ def read_text(path: str | os.PathLike[str], limit: int, errors: str = "strict") 
 def read_unpacked(path: str | os.PathLike[str], limit: int) -> bytes:
     """A plain or gzipped file's contents, if they are at most `limit` bytes."""
     try:
-        if (size := os.path.getsize(path)) > limit:
-            raise FormatError(f"{path} is {size:,} bytes, and the limit is {limit:,}.")
-        if not (data := Path(path).read_bytes()).startswith(_GZIP):
+        _require_within(path, limit)
+        data = Path(path).read_bytes()
+        if not data.startswith(_GZIP):
             return data
         with gzip.open(path) as file:
             data = file.read(limit + 1)
@@ -110,7 +114,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             os.fsync(file.fileno())
         os.replace(draft, target)
     except OSError as error:
-        raise (OSError(error.errno, error.strerror, str(path)) if error.errno else error) from None
+        if not error.errno:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None  # not the draft's name
     finally:
         draft.unlink(missing_ok=True)
 

@@ -12,27 +12,27 @@ from meshsim.schedules.listing import schedule_of
 from meshsim.schedules.transfer_table import TransferTable
 from meshsim.synthesis.flows import balance_flows, fewest_transfers, plan_of_flows, with_slots
 from meshsim.synthesis.hops import Hops
-from meshsim.synthesis.plans import Plan
+from meshsim.synthesis.plans import ChunkPlan
 from meshsim.synthesis.timetable import in_fewest_steps, in_least_time
 from meshsim.synthesis.trees import pack_trees, plan_of_trees, roots_of
 from meshsim.topology.network import Ints
 
 NAME = "synthesized"
 
-# Chunks for each root, or each pair. Powers of two divide the buffers that people use.
+# A *cut* is so many chunks for each root, or pair. Powers of two divide the usual buffers.
 _CUTS = (1, 4, 16, 32, 64, 128, 256)
 _CUTS_OF_ONE_ROOT = (1, 4, 16, 64, 256, 1024)
 _MOST_TRANSFERS = 2**19
 _SMALLEST_CHUNK = 16  # bytes
 _ENOUGH_TREES = 256  # in all, to fill a cut; past that, chunks share a tree
 _FEWEST_TREES = 16  # of each root
-# What a step on the way costs against crowding, from the fewest steps to the most bandwidth.
+# *Haste* is what a step costs against crowding: from the fewest steps, to the most bandwidth.
 _HASTES_OF_TREES = (1000.0, 4.0, 1.0, 0.1)
 _HASTES_OF_FLOWS = (0.3, 0.01)
 
 
-class Candidates:
-    """Makes the schedules of each cut. `tick` is that of a `Clock`."""
+class CandidateSchedules:
+    """Makes the schedules of each cut. `tick` is that of a `TimeLimit`."""
 
     def __init__(self, goal: Goal, hops: Hops, nbytes: int, tick: Callable[[], float]) -> None:
         self._goal = goal
@@ -50,9 +50,8 @@ class Candidates:
         transfers = self._roots * (self._goal.ranks - 1)
         if self._is_flow:
             transfers = fewest_transfers(self._hops)
-        most = min(
-            _MOST_TRANSFERS / transfers, max(1, self._nbytes / self._roots / _SMALLEST_CHUNK)
-        )
+        most_by_size = max(1, self._nbytes / self._roots / _SMALLEST_CHUNK)
+        most = min(_MOST_TRANSFERS / transfers, most_by_size)
         ladder = _CUTS if self._roots > 1 else _CUTS_OF_ONE_ROOT
         return [cut for cut in ladder if cut <= most]
 
@@ -72,14 +71,14 @@ class Candidates:
         if cut > 1:  # finer cuts aim at bandwidth, so they never call for more haste
             self._hastes = self._hastes[self._hastes.index(best) :]
 
-    def _plan(self, cut: int, haste: float) -> Plan:
+    def _plan(self, cut: int, haste: float) -> ChunkPlan:
         if self._is_flow:
             return plan_of_flows(self._hops, self._flows(haste), cut)
         few = cut * self._roots <= _ENOUGH_TREES
         trees = cut if few else min(cut, max(_FEWEST_TREES, cut // 4))
         return plan_of_trees(self._goal, self._hops, self._forest(trees, haste), cut)
 
-    def _schedule(self, plan: Plan, step: Ints) -> Schedule:
+    def _schedule(self, plan: ChunkPlan, step: Ints) -> Schedule:
         src, dst = self._hops.src[plan.hop], self._hops.dst[plan.hop]
         table = TransferTable(step, src, dst, plan.chunk, plan.chunk, plan.reduce)
         if self._is_flow:

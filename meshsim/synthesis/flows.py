@@ -11,7 +11,7 @@ import numpy as np
 
 from meshsim.schedules.transfer_table import TransferTable, join
 from meshsim.synthesis.hops import Hops
-from meshsim.synthesis.plans import Plan
+from meshsim.synthesis.plans import ChunkPlan
 from meshsim.topology.network import Floats, Ints
 
 _ROUNDS = 96
@@ -102,7 +102,7 @@ def _best_mix(loads: tuple[Any, ...], messages: Floats, scale: float, seconds: f
     return np.asarray(blend.T @ shares).reshape(rounds, n)
 
 
-def plan_of_flows(hops: Hops, flows: Flows, per_pair: int) -> Plan:
+def plan_of_flows(hops: Hops, flows: Flows, per_pair: int) -> ChunkPlan:
     """Each pair has `per_pair` chunks, which go each way in about the shares of the flows."""
     pair, place = np.divmod(np.arange(len(hops.src) * per_pair), per_pair)
     origin, end = hops.src[pair], hops.dst[pair]
@@ -120,10 +120,11 @@ def plan_of_flows(hops: Hops, flows: Flows, per_pair: int) -> Plan:
     copies = np.zeros(len(path), bool)
     turn = (place[path] + pair[path] * _GOLDEN % 1) / per_pair
     hop = hops.between[start, stop]
-    return Plan(hops.ranks * per_pair, hop, chunk, target + 1, target, copies, turn)
+    source = target + 1  # the stop with one more hop left
+    return ChunkPlan(hops.ranks * per_pair, hop, chunk, source, target, copies, turn)
 
 
-def with_slots(plan: Plan, table: TransferTable, ranks: int) -> TransferTable:
+def with_slots(plan: ChunkPlan, table: TransferTable, ranks: int) -> TransferTable:
     """Say where in a row each transfer of a timed plan is read, and where it lands.
 
     A chunk waits in scratch at each stop on its way. It waits at its goal too, if the chunk that
@@ -149,21 +150,22 @@ def with_slots(plan: Plan, table: TransferTable, ranks: int) -> TransferTable:
     into[waits] = plan.chunks + _scratch(table.dst[waits], table.step[waits], until[waits], ranks)
     chunk[onward[onward >= 0]] = into[onward >= 0]
     late = waits[onward[waits] < 0]
-    moves = (
-        until[late],
-        table.dst[late],
-        table.dst[late],
-        into[late],
-        home[late],
-        table.reduce[late],
+    moves_in = TransferTable(
+        step=until[late],
+        src=table.dst[late],
+        dst=table.dst[late],
+        chunk=into[late],
+        into=home[late],
+        reduce=table.reduce[late],
     )
-    return join([table._replace(chunk=chunk, into=into), TransferTable(*moves)])
+    return join([table._replace(chunk=chunk, into=into), moves_in])
 
 
 def _scratch(rank: Ints, start: Ints, end: Ints, ranks: int) -> Ints:
     """For each stay at a rank, the first slot that is free from its start."""
     slots = np.empty(len(rank), np.int64)
-    for stays in (np.flatnonzero(rank == each) for each in range(ranks)):
+    for each in range(ranks):
+        stays = np.flatnonzero(rank == each)
         free_from = np.zeros(len(stays), np.int64)
         for step in np.unique(start[stays]):
             new = stays[start[stays] == step]

@@ -46,9 +46,8 @@ class Hops:
     @cached_property
     def usable(self) -> Flags:
         """By sender and receiver, whether its route is known and a schedule may use it."""
-        return np.asarray(
-            (self.between >= 0) & (self.is_direct[self.between] | (self.ranks <= FEW_RANKS))
-        )
+        is_routed = self.is_direct[self.between] | (self.ranks <= FEW_RANKS)
+        return np.asarray((self.between >= 0) & is_routed)
 
     def routes(self, nbytes: float) -> Routes:
         """For the kernels: the seconds that a chunk of this size takes on each link."""
@@ -65,7 +64,9 @@ def hops_of(placement: Placement, like: ScheduleSummary) -> Hops:
     """On a machine, its library slows the hops as it would those of the schedule `like`."""
     from scipy import sparse  # slow to import, and only needed here
 
-    n, groups, router = placement.ranks, placement.groups, placement.router
+    n = placement.ranks
+    groups = placement.groups
+    router = placement.router
     src, dst = np.nonzero(~np.eye(n, dtype=bool))
     is_routed = _neighbours(router.network, groups[0])[src, dst] | (n <= FEW_RANKS)
     pairs = pairs_of(groups.T[src], groups.T[np.where(is_routed, dst, src)])
@@ -80,9 +81,8 @@ def hops_of(placement: Placement, like: ScheduleSummary) -> Hops:
     if known := placement.topology.calibration:
         overheads = library_overheads.overheads_in_bulk(known, like)
     speed = router.bandwidth * overheads.efficiency[router.kind]
-    latency = routes.latency + np.where(
-        placement.leaves_host(pairs), overheads.remote_hop, overheads.hop
-    )
+    is_remote = placement.leaves_host(pairs)
+    latency = routes.latency + np.where(is_remote, overheads.remote_hop, overheads.hop)
     seconds = sparse.csr_array((shares / speed[links], (hop, links)), (len(src), len(speed)))
     slowest = latency.reshape(len(src), -1).max(axis=1)
     is_direct = is_routed & (ranks_entered < 2 - 1e-9)

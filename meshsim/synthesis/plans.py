@@ -9,7 +9,7 @@ from meshsim.topology.network import Flags, Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class ChunkPlan:
     """Arrays are by transfer.
 
     A *stop* is a chunk at one point of its way. A transfer may leave its `source` stop once all
@@ -30,7 +30,7 @@ class Plan:
         return np.bincount(self.target, minlength=self.source.max() + 1)
 
     @cached_property
-    def backwards(self) -> "Plan":
+    def backwards(self) -> "ChunkPlan":
         """The same transfers over the same links, each waiting for those that it should precede."""
         return replace(self, source=self.target, target=self.source)
 

@@ -15,7 +15,7 @@ from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
 from meshsim.schedules.listing import table_of
 from meshsim.sharding.mesh import Axis, Mesh
-from meshsim.synthesis.candidates import Candidates
+from meshsim.synthesis.candidates import CandidateSchedules
 from meshsim.synthesis.hops import hops_of
 from meshsim.synthesis.time_limit import TimeLimit
 from meshsim.topology import Topology
@@ -25,8 +25,10 @@ COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "broadcast", "reduc
 MAX_RANKS = 512
 MAX_PAIRS = 2**21  # in all groups together
 
-_SEARCHING, _CHECKING = 0.7, 0.9  # the shares of the time limit at which these end
-_NEAR, _FAR = 1.01, 1.04  # times the lower bound
+_SEARCHING = 0.7  # the share of the time limit at which the search ends
+_CHECKING = 0.9  # and at which simulating its results does
+_NEAR = 1.01  # times the lower bound: good enough to stop at
+_FAR = 1.04  # and poor enough to go on, past what MSCCL can load
 _WORTH_IT = 0.995  # a schedule of more chunks must take less than this share of the time
 _TOO_FEW = 2**6  # sends and receives of a rank, for a finer cut to be judged by this one
 _LOADABLE = 3300  # of them, which with their waits stays within what MSCCL can load
@@ -80,7 +82,8 @@ def synthesize(
     size = parse_size(nbytes)
     goal = Goal.checked(collective, placement.ranks, root, None)
     _check(goal, placement)
-    with TimeLimit(math.inf if time_limit is None else parse_time(time_limit), progress) as clock:
+    seconds = math.inf if time_limit is None else parse_time(time_limit)
+    with TimeLimit(seconds, progress) as clock:
         built_in = best_built_in(goal, size, placement)
         found: list[Estimate] = []
         if goal.ranks > 1 and built_in.time > built_in.lower_bound * (1 + 1e-9):
@@ -115,7 +118,7 @@ def _search(
     """Cut ever finer, until the bound is near, that stops helping, or MSCCL could not load it."""
     clock.tick()
     like = summarise(placement.schedule(goal, LIBRARY_SENDS), placement)
-    candidates = Candidates(goal, hops_of(placement, like), built_in.nbytes, clock.tick)
+    candidates = CandidateSchedules(goal, hops_of(placement, like), built_in.nbytes, clock.tick)
     # A library can charge far more for a step than the rough count does.
     has_library = placement.topology.calibration is not None
     # Where the bound can be reached, getting near it comes before being loadable.
@@ -132,7 +135,8 @@ def _search(
         before = best
         work = 0
         for schedule in candidates.of_cut(cut, with_fewest_steps=has_library):
-            yield (priced := cheapest(goal, built_in.nbytes, placement, schedule))
+            priced = cheapest(goal, built_in.nbytes, placement, schedule)
+            yield priced
             best = min(best, priced.time)
             work = max(work, _most_work(schedule))
         in_vain = 0 if best < _WORTH_IT * before or work < _TOO_FEW else in_vain + 1
@@ -156,11 +160,14 @@ def _winner(
     """
     improving = [built_in]
     for each in found:
-        if each.time < (1 - 1e-9 if improving[-1] is built_in else _WORTH_IT) * improving[-1].time:
+        share = 1 - 1e-9 if improving[-1] is built_in else _WORTH_IT
+        if each.time < share * improving[-1].time:
             improving.append(each)
+    if len(improving) == 1:
+        return built_in.schedule
     times: dict[Schedule, float] = {}
     with clock.until(_CHECKING):
-        for each in improving[::-1] if len(improving) > 1 else ():
+        for each in reversed(improving):
             if each.time > _LOCKSTEP_EXCESS * min(times.values(), default=math.inf):
                 break
             run = simulation_of(each.schedule, each.nbytes, placement, False, clock.tick)

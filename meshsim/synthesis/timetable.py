@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshsim.synthesis.hops import Hops
-from meshsim.synthesis.plans import Plan
+from meshsim.synthesis.plans import ChunkPlan
 from meshsim.topology.network import Floats, Ints
 from meshsim_kernels.packing import fill_step
 
@@ -19,10 +19,11 @@ _MOST_STEPS = 256
 _CHUNKS_A_STEP = 32  # into a rank, as a first guess: with fewer, unequal links end unevenly
 _STRETCHES = 1 + 0.11 * np.arange(4)  # of a step, one of which may suit whole chunks better
 _URGENCY = 30.0  # how fast a link stops mattering as its work falls below the busiest's
-_TAPER, _SHORTEST = 0.25, 1 / 16  # a share of the time to the nearer end; and of a full step
+_TAPER = 0.25  # a tapered step lasts this share of the time to the nearer end,
+_SHORTEST = 1 / 16  # plus this share of a full step
 _FAIR = 0.3  # the weight of the hops ahead of a chunk, against its turn
 _MOST_REVERSALS = 6
-_GAIN = 0.998
+_GAIN = 0.998  # a change is progress if it takes less than this share of the time
 
 
 class Timetable(NamedTuple):
@@ -40,7 +41,7 @@ class _Style(NamedTuple):
         full = total / self.steps
         return min(full, _SHORTEST * full + _TAPER * min(elapsed, left)) if self.tapers else full
 
-    def order(self, plan: Plan) -> Ints:
+    def order(self, plan: ChunkPlan) -> Ints:
         if self.farthest_first:
             return np.lexsort((plan.turn, -plan.ahead))
         return np.argsort(plan.turn - _FAIR * plan.ahead / max(1, plan.ahead.max()), kind="stable")
@@ -52,11 +53,11 @@ class _Style(NamedTuple):
         yield self._replace(tapers=not self.tapers)
 
 
-def _loads(plan: Plan, hops: Hops, nbytes: float) -> Floats:
+def _loads(plan: ChunkPlan, hops: Hops, nbytes: float) -> Floats:
     return hops.load(np.bincount(plan.hop, minlength=len(hops.src)), nbytes / plan.chunks)
 
 
-def _timetable(plan: Plan, hops: Hops, nbytes: float, style: _Style, order: Ints) -> Timetable:
+def _timetable(plan: ChunkPlan, hops: Hops, nbytes: float, style: _Style, order: Ints) -> Timetable:
     """Step after step, send those that are ready and fit, in this order."""
     routes = hops.routes(nbytes / plan.chunks)
     left = _loads(plan, hops, nbytes)
@@ -73,7 +74,8 @@ def _timetable(plan: Plan, hops: Hops, nbytes: float, style: _Style, order: Ints
         taken = np.empty((len(budgets), len(ready)), bool)
         fill_step(routes, hop[ready], budgets, loads, taken)
         lasts = loads.max(axis=1)
-        best = (loads @ np.exp(_URGENCY * (left / left.max() - 1)) / (lasts + gap)).argmax()
+        urgency = np.exp(_URGENCY * (left / left.max() - 1))  # by link
+        best = (loads @ urgency / (lasts + gap)).argmax()
         sent = ready[taken[best]]
         step[order[sent]] = number
         source[sent] = len(plan.arrivals)  # a stop that nothing ever reaches
@@ -84,13 +86,15 @@ def _timetable(plan: Plan, hops: Hops, nbytes: float, style: _Style, order: Ints
     return Timetable(float(elapsed), step)
 
 
-def in_fewest_steps(plan: Plan, hops: Hops, nbytes: float) -> Timetable:
+def in_fewest_steps(plan: ChunkPlan, hops: Hops, nbytes: float) -> Timetable:
     """Each transfer goes as soon as its chunk is there."""
     style = _Style(1, tapers=False, farthest_first=True)
     return _timetable(plan, hops, nbytes, style, style.order(plan))
 
 
-def in_least_time(plan: Plan, hops: Hops, nbytes: float, tick: Callable[[], float]) -> Timetable:
+def in_least_time(
+    plan: ChunkPlan, hops: Hops, nbytes: float, tick: Callable[[], float]
+) -> Timetable:
     """Climb from a guess at the number of steps, and then tighten the result."""
 
     @functools.cache

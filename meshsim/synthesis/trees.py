@@ -11,7 +11,8 @@ import numpy as np
 
 from meshsim.schedules.goal import Goal
 from meshsim.synthesis.hops import Hops
-from meshsim.synthesis.plans import Plan
+from meshsim.synthesis.plans import ChunkPlan
+from meshsim.topology.network import Ints
 from meshsim_kernels.packing import Forest, regrow
 
 # The trees that each chunk passes through: 1 leads to its root, and 0 away from it.
@@ -60,20 +61,24 @@ def pack_trees(
     return forest
 
 
-def plan_of_trees(goal: Goal, hops: Hops, forest: Forest, per_root: int) -> Plan:
+def plan_of_trees(goal: Goal, hops: Hops, forest: Forest, per_root: int) -> ChunkPlan:
     """Each root has `per_root` chunks, shared equally among its trees."""
     phases = _PHASES[goal.collective]
     roots = np.array(roots_of(goal))
     n = goal.ranks
     trees = forest.hop.reshape(-1, len(roots), len(phases), n)
     by_chunk = np.repeat(trees, per_root // len(trees), axis=0)
-    place, owner, phase, _ = found = np.nonzero(by_chunk >= 0)
+    found = np.nonzero(by_chunk >= 0)
+    place, owner, phase, _ = found
     hop = by_chunk[found]
     chunk = owner * per_root + place
-    # The phases of an all-reduce have stops of their own, and meet at the root.
-    source, target = (
-        (chunk * len(phases) + phase * (rank != roots[owner])) * n + rank
-        for rank in (hops.src[hop], hops.dst[hop])
-    )
+
+    def stop_at(rank: Ints) -> Ints:
+        """The phases of an all-reduce have stops of their own, and meet at the root."""
+        own_phase = np.where(rank == roots[owner], 0, phase)
+        return np.asarray((chunk * len(phases) + own_phase) * n + rank)
+
+    source = stop_at(hops.src[hop])
+    target = stop_at(hops.dst[hop])
     reduce = np.array(phases, bool)[phase]
-    return Plan(len(roots) * per_root, hop, chunk, source, target, reduce, place / per_root)
+    return ChunkPlan(len(roots) * per_root, hop, chunk, source, target, reduce, place / per_root)

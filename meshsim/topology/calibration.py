@@ -98,22 +98,20 @@ class Calibration:
         for name in saved["unfixed"]:
             if name not in FITTED[library]:
                 raise TopologyError(unknown("unfixed parameter", name, FITTED[library]))
-        errors = (saved[key] for key in ("error_before", "error_after"))
-        before, after = (None if error is None else float(error) for error in errors)
         return cls(
-            library,
-            _checked_values(library, saved["parameters"]),
-            tuple(
+            library=library,
+            _values=_checked_values(library, saved["parameters"]),
+            coverage=tuple(
                 Coverage(str(collective), _count(fewest), _count(most))
                 for collective, (fewest, most) in saved["coverage"].items()
             ),
-            _count(saved["measurements"]),
-            before,
-            after,
-            tuple(saved["unfixed"]),
-            checked_fabric(saved["fabric"]),
-            None if saved["chip"] is None else str(saved["chip"]),
-            _count(saved["fabric_measurements"]),
+            measurements=_count(saved["measurements"]),
+            error_before=None if saved["error_before"] is None else float(saved["error_before"]),
+            error_after=None if saved["error_after"] is None else float(saved["error_after"]),
+            unfixed=tuple(saved["unfixed"]),
+            fabric=checked_fabric(saved["fabric"]),
+            _chip=None if saved["chip"] is None else str(saved["chip"]),
+            _fabric_measurements=_count(saved["fabric_measurements"]),
         )
 
     def __str__(self) -> str:
@@ -142,9 +140,8 @@ def _checked_values(library: str, given: Mapping[str, Any]) -> tuple[tuple[str, 
             raise TopologyError(unknown("calibration parameter", name, known))
         most = 1 if known[name].most <= 1 else math.inf
         is_number = isinstance(value, numbers.Real) and 0 <= float(value) <= min(most, 1e300)
-        may_be_zero = name in HELD[library] and not name.endswith(
-            ("efficiency", "bytes", "overlap")
-        )
+        is_divisor = name.endswith(("efficiency", "bytes", "overlap"))
+        may_be_zero = name in HELD[library] and not is_divisor
         if not is_number or not (value or may_be_zero):
             limit = "finite" if most == math.inf else f"at most {most:g}"
             raise TopologyError(f"{name} must be above zero and {limit}, not {value!r}.")
@@ -159,19 +156,23 @@ def _migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {**saved, **added, "parameters": parameters}
 
 
+# What other packages may ask of a calibration. Methods would be promised to users too.
+
+
 def advice_lines(calibration: Calibration) -> list[str]:
+    """What to measure next, to print. There are no lines if every parameter was fixed."""
     lines = [f"  {run}: {', '.join(names)}" for run, names in calibration.to_measure.items()]
     heading = "The measurements could not fix every parameter. Measure next:"
     return [heading, *lines] if lines else []
 
 
 def constants_of(calibration: Calibration) -> dict[str, float]:
-    """Its fitted parameters, and those that are held fixed."""
+    """All that pricing needs by name: its fitted parameters, and those that are held."""
     return calibration._constants
 
 
 def fitted_to(calibration: Calibration, across_fabric: bool) -> str:
-    """The measurements behind it, in words."""
+    """The measurements behind it, in words. The fabric's count if traffic crosses the fabric."""
     words = f"a calibration fitted to {counted(calibration.measurements, 'measurement')}"
     if calibration._chip:
         words += f" of {calibration._chip}"

@@ -72,7 +72,7 @@ def _devices_in(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))["devices"]
 
 
-def fit_of(machine: str) -> KernelFit:
+def shipped_fit(machine: str) -> KernelFit:
     """The fit of a built-in machine's device."""
     source = _SOURCES[machine]
     saved = _devices_in(FITS_FILE)[source.kernels]
@@ -88,7 +88,6 @@ def upgraded(saved: DeviceType) -> DeviceType:
         flops = {dtype: rate * 1e12 for dtype, rate in listed if rate}
         if saved == DeviceType(name, f"{memory}GB", f"{bandwidth}TB/s", flops):
             document = yaml.safe_load((_FOLDER / f"{machine}.yaml").read_text(encoding="utf-8"))
-            return with_fit(
-                from_data_sheet(document["device"] | {"memory": saved.memory}), fit_of(machine)
-            )
+            current = from_data_sheet(document["device"] | {"memory": saved.memory})
+            return with_fit(current, shipped_fit(machine))
     return saved

@@ -81,14 +81,20 @@ def full_mesh(devices: int) -> Ints:
     return np.stack(np.triu_indices(devices, 1), axis=1)
 
 
+def _rails(node: NodeDesign) -> Ints:
+    """By NIC, its rail, which has leaves of its own. The NICs of one device are on one rail."""
+    device, nic = node.nic_links.T
+    _, first_link = np.unique(nic, return_index=True)
+    return np.unique(device[first_link], return_inverse=True)[1]
+
+
 def wire_cluster(nodes: int, node: NodeDesign, fabric: FabricDesign) -> Network:
+    """So many such nodes on the fabric. A *rack* is the nodes that share an NVLink switch."""
     racks = np.arange(device_count(nodes, "nodes")) // node.nodes_per_switch
     wiring = wire_nodes(racks, node)
-    if racks[-1]:
-        first = np.unique(node.nic_links[:, 1], return_index=True)[1]
-        # The NICs of one device are on one rail, which has its own leaves.
-        rail = np.unique(node.nic_links[first, 0], return_inverse=True)[1] * fabric.rail_optimised
+    if racks[-1] > 0:  # one rack alone needs no network
         nics = add_nics(wiring, node)
+        rail = _rails(node) if fabric.rail_optimised else np.zeros(nics.shape[1], np.int64)
         wire_leaves(wiring, nics, rail, fabric)
         wire_slots(wiring, nics, node)
     per_pod = fabric.tiers[0].nodes
@@ -102,14 +108,13 @@ def wire_nodes(racks: Ints, node: NodeDesign) -> Wiring:
     wiring = Wiring(len(hosts), node.device_type, hosts, forwards=node.direct_links is not None)
     if node.direct_links is not None:
         devices = wiring.devices.reshape(len(racks), -1)
-        (first, second) = node.direct_links.T
+        first, second = node.direct_links.T
         wiring.connect(devices[:, first], devices[:, second], node.link)
     elif node.devices * np.bincount(racks).max() > 1:
         numbers = np.arange(racks[-1] + 1)
         host = numbers if node.nodes_per_switch == 1 else -1
-        hubs = wiring.numbered_switches(
-            Numbered("nvswitch", len(numbers)), host, node.switch_reduces
-        )
+        names = Numbered("nvswitch", len(numbers))
+        hubs = wiring.numbered_switches(names, host, node.switch_reduces)
         wiring.connect(wiring.devices, hubs[racks[hosts]], node.link)
     return wiring
 

@@ -7,7 +7,8 @@ import numpy as np
 from meshsim.topology.network import Flags, Floats, Ints, Network
 
 # Past these, only levels and the halves of a torus are tried.
-MAX_DEVICES_SEARCHED, MAX_LINKS_SEARCHED = 128, 8192
+MAX_DEVICES_SEARCHED = 128
+MAX_LINKS_SEARCHED = 8192
 
 
 def narrow_cuts(network: Network, members: Ints, root: int) -> list[Flags]:
@@ -18,8 +19,9 @@ def narrow_cuts(network: Network, members: Ints, root: int) -> list[Flags]:
 def _cuts(network: Network, members: Ints, root: int) -> Iterator[Flags]:
     nodes = np.arange(len(network.names))
     extents = [extent for extent, _ in network.torus]
-    for coordinate in np.unravel_index(nodes, extents) if extents else ():
-        yield coordinate <= (coordinate[members].min() + coordinate[members].max() - 1) // 2
+    if extents:  # halve the members along each axis of a torus
+        for coordinate in np.unravel_index(nodes, extents):
+            yield coordinate <= (coordinate[members].min() + coordinate[members].max() - 1) // 2
     if not 1 < len(members) <= MAX_DEVICES_SEARCHED or len(network.tail) > MAX_LINKS_SEARCHED:
         return
     ends = network.tail, network.head
@@ -33,6 +35,8 @@ def _cuts(network: Network, members: Ints, root: int) -> Iterator[Flags]:
 
 
 class _Flows:
+    """Maximum flows on a network whose bandwidths are scaled to add up to 1."""
+
     def __init__(self, tail: Ints, head: Ints, bandwidth: Floats, nodes: int) -> None:
         self.tail = tail
         self.head = head

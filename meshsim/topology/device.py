@@ -73,8 +73,10 @@ class DeviceType:
         object.__setattr__(self, "memory_bandwidth", bandwidth)
         rows = sorted((str(dtype), float(rate)) for dtype, rate in rates.items())
         object.__setattr__(self, "_flops", tuple(rows))
-        if not isinstance(fit, KernelFit | None):
-            fit = None if isinstance(fit, Mapping) and not fit else KernelFit(fit)
+        if isinstance(fit, Mapping) and not fit:
+            fit = None  # as the `constants` of an ideal device are
+        elif not isinstance(fit, KernelFit | None):
+            fit = KernelFit(fit)
         object.__setattr__(self, "_fit", fit)
 
     @property
@@ -183,19 +185,26 @@ def device_of(*values: object) -> Device | None:
     return None
 
 
-def fit_origin(device: DeviceType) -> str | None:
-    """The device that the constants first came from, which may be this one. None if ideal."""
-    return (device._fit.measured_on or device.name) if device._fit else None
-
-
-def with_fit(device: DeviceType, fit: KernelFit | None) -> DeviceType:
-    return DeviceType(device.name, device.memory, device.memory_bandwidth, device.flops, fit)
+# What other packages may ask of a device type. Methods would be promised to users too.
 
 
 def fit_of(device: DeviceType) -> KernelFit | None:
+    """The constants of its kernels' times, with their evidence. An ideal device has none."""
     return device._fit
 
 
+def with_fit(device: DeviceType, fit: KernelFit | None) -> DeviceType:
+    """The same data sheet with another fit or, with None, as an ideal roofline."""
+    return DeviceType(device.name, device.memory, device.memory_bandwidth, device.flops, fit)
+
+
+def fit_origin(device: DeviceType) -> str | None:
+    """The device that the constants first came from, which may be this one. None if ideal."""
+    if device._fit is None:
+        return None
+    return device._fit.measured_on or device.name
+
+
 def device_memo(device: DeviceType) -> dict[Hashable, Any]:
-    """Where to keep what is derived from a device type."""
+    """Where to keep what is derived from a device type, so that it dies with it."""
     return device._memo

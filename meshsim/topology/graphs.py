@@ -23,6 +23,14 @@ if TYPE_CHECKING:
 Node: TypeAlias = tuple[Hashable, Mapping[str, Any]]
 Edge: TypeAlias = tuple[Hashable, Hashable, Mapping[str, Any]]
 
+# The types that each may have, and what an error calls them.
+_NODE_ATTRIBUTES: dict[str, tuple[Any, str]] = {
+    "type": (DeviceType, "a DeviceType"),
+    "forwards": ((bool, np.bool_), "True or False"),
+    "reduces": ((bool, np.bool_), "True or False"),
+    "host": (Hashable, "a name"),
+}
+
 
 def plain_name(name: Any) -> Any:
     """A node's or host's name without NumPy's scalars, and with tuples where JSON made lists."""
@@ -35,10 +43,8 @@ def _check_node(name: Hashable, attributes: Mapping[str, Any]) -> None:
     kind = attributes.get("kind", "device")
     if kind not in ("device", "switch"):
         raise TopologyError(f"node {name!r}: {unknown('kind', kind, ['device', 'switch'])}")
-    expected = {"type": DeviceType, "forwards": (bool, np.bool_), "reduces": (bool, np.bool_)}
-    for key, allowed in (expected | {"host": Hashable}).items():
-        if key in attributes and not isinstance(attributes[key], allowed):  # type: ignore[arg-type]
-            wanted = {"type": "a DeviceType", "host": "a name"}.get(key, "True or False")
+    for key, (allowed, wanted) in _NODE_ATTRIBUTES.items():
+        if key in attributes and not isinstance(attributes[key], allowed):
             raise TopologyError(f"node {name!r}: {key} must be {wanted}, not {attributes[key]!r}.")
 
 
@@ -49,8 +55,17 @@ def _read_edge(u: Hashable, v: Hashable, attributes: Mapping[str, Any]) -> Cable
     if "bandwidth" not in attributes:
         has = f" It has: {', '.join(map(str, attributes))}." if attributes else ""
         raise TopologyError(f"{what} needs a bandwidth, such as bandwidth='50GB/s'.{has}")
-    latency, kind = attributes.get("latency", 0), attributes.get("kind", "link")
+    latency = attributes.get("latency", 0)
+    kind = attributes.get("kind", "link")
     return cable(attributes["bandwidth"], latency, kind, what)
+
+
+def _degraded_from(u: Hashable, v: Hashable, attributes: Mapping[str, Any]) -> float:
+    """The bandwidth that an edge had before it was degraded, or 0 if it never was."""
+    if "degraded_from" not in attributes:
+        return 0.0
+    what = f"degraded_from of edge ({u!r}, {v!r})"
+    return cable(attributes["degraded_from"], 0, what=what).bandwidth
 
 
 def _read_torus(torus: Iterable[Sequence[Any]], nodes: int) -> tuple[tuple[int, bool], ...]:
@@ -62,7 +77,7 @@ def _read_torus(torus: Iterable[Sequence[Any]], nodes: int) -> tuple[tuple[int, 
     return dimensions if math.prod(extent for extent, _ in dimensions) == nodes else ()
 
 
-def network_of(
+def checked_network(
     nodes: Sequence[Node], edges: Sequence[Edge], duplex: bool, torus: Iterable[Sequence[Any]]
 ) -> Network:
     """Check every node and edge, and gather them into arrays."""
@@ -76,8 +91,9 @@ def network_of(
     if len(index) < len(nodes):
         twice = next(name for i, (name, _) in enumerate(nodes) if index[name] != i)
         raise TopologyError(f"two nodes are named {twice!r}.")
-    for end in (end for edge in edges for end in edge[:2] if end not in index):
-        raise TopologyError(f"an edge ends at the {unknown('node', end, index)}")
+    loose_ends = [end for u, v, _ in edges for end in (u, v) if end not in index]
+    if loose_ends:
+        raise TopologyError(f"an edge ends at the {unknown('node', loose_ends[0], index)}")
 
     cables = [_read_edge(*edge) for edge in edges]
     ends = np.array([(index[u], index[v]) for u, v, _ in edges], np.int64).reshape(-1, 2)
@@ -102,12 +118,7 @@ def network_of(
         duplex=duplex,
         torus=_read_torus(torus, len(nodes)) if len(devices) == len(nodes) else (),
     )
-    nominal = [
-        cable(each["degraded_from"], 0, what=f"degraded_from of edge ({u!r}, {v!r})").bandwidth
-        if "degraded_from" in each
-        else 0.0
-        for u, v, each in edges
-    ]
+    nominal = [_degraded_from(*edge) for edge in edges]
     return network.at_bandwidth(network.bandwidth, np.repeat(nominal, ways))
 
 
@@ -140,8 +151,9 @@ def from_networkx(graph: "nx.Graph[Any]") -> Network:
 
     if not isinstance(graph, nx.Graph):
         raise TopologyError(f"Topology takes a networkx graph, not {type(graph).__name__}.")
-    nodes, edges = list(graph.nodes(data=True)), list(graph.edges(data=True))
-    return network_of(nodes, edges, not graph.is_directed(), graph.graph.get("torus", ()))
+    nodes = list(graph.nodes(data=True))
+    edges = list(graph.edges(data=True))
+    return checked_network(nodes, edges, not graph.is_directed(), graph.graph.get("torus", ()))
 
 
 def to_networkx(network: Network) -> "nx.Graph[Any]":

@@ -1,6 +1,5 @@
 """Hosts by name: Slurm's host lists, and the part of a network that a job is given."""
 
-import math
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
@@ -16,8 +15,11 @@ _PATTERN = re.compile(r"(?:[\w.:-]|\[\d{1,18}(?:-\d{1,18})?(?:,\d{1,18}(?:-\d{1,
 
 def _count(pattern: str) -> int:
     """How many names it stands for, without listing them."""
-    brackets = (re.findall(r"(\d+)-?(\d*)", each) for each in re.findall(r"\[(.*?)\]", pattern))
-    return math.prod(sum(abs(int(b or a) - int(a)) + 1 for a, b in each) for each in brackets)
+    count = 1
+    for bracket in re.findall(r"\[(.*?)\]", pattern):
+        ranges = re.findall(r"(\d+)-?(\d*)", bracket)
+        count *= sum(abs(int(last or first) - int(first)) + 1 for first, last in ranges)
+    return count
 
 
 def expand_hosts(text: str, limit: int = MAX_DEVICES) -> list[str]:
@@ -50,13 +52,9 @@ def devices_on(network: Network, hosts: str | Iterable[Hashable]) -> Ints:
     number |= {name: i for i, name in enumerate(network.host_names)}
     if not isinstance(hosts, Iterable):
         raise TopologyError(f"hosts is a host list, or a list of names, not {hosts!r}.")
-    listed = (
-        list(hosts)
-        if not isinstance(hosts, str)
-        else [hosts]
-        if hosts in number
-        else expand_hosts(hosts)
-    )
+    if isinstance(hosts, str):
+        hosts = [hosts] if hosts in number else expand_hosts(hosts)
+    listed = list(hosts)
     if not listed:
         raise TopologyError("the list of hosts is empty.")
     place = np.full(len(network.host_names) + 1, -1)  # the last is for devices with no host
@@ -77,9 +75,8 @@ def only_devices(network: Network, devices: Ints) -> Network:
     while True:  # a switch with one neighbour left leads nowhere
         inside = stays[network.tail] & stays[network.head]
         pairs = np.unique(np.array([network.tail, network.head])[:, inside], axis=1)
-        dead_ends = (
-            stays & (network.host < 0) & (np.bincount(pairs.ravel(), minlength=len(stays)) < 3)
-        )
+        neighbours = np.bincount(pairs[0], minlength=len(stays))
+        dead_ends = stays & (network.host < 0) & (neighbours <= 1)
         if not (network.duplex and dead_ends.any()):
             break
         stays &= ~dead_ends
@@ -87,13 +84,10 @@ def only_devices(network: Network, devices: Ints) -> Network:
     new = np.full(len(network.names), -1)
     new[kept] = np.arange(len(kept))
     network = network.with_links((new[network.tail] >= 0) & (new[network.head] >= 0))
-    names = (
-        network.host_names[host] if host >= 0 else None for host in network.host[kept].tolist()
-    )
-    host, host_names = codes_of(names)
-    device_type, device_types = codes_of(
-        network.device_types[i] for i in network.device_type[devices]
-    )
+    old_hosts = network.host[kept].tolist()
+    host, host_names = codes_of(network.host_names[i] if i >= 0 else None for i in old_hosts)
+    old_types = network.device_type[devices]
+    device_type, device_types = codes_of(network.device_types[i] for i in old_types)
     is_numbered = network.names[: network.devices] == tuple(range(network.devices))
     return replace(
         network,

@@ -45,7 +45,9 @@ def limits(name: str) -> tuple[float, float]:
     """The least and the most that a constant can be."""
     if name.endswith("efficiency") or name == "sustained":
         return 0.001, 1.0
-    return 0.0, 0.999 if name == "interference" else math.inf
+    if name == "interference":
+        return 0.0, 0.999
+    return 0.0, math.inf
 
 
 def _checked(constants: Mapping[str, float]) -> Constants:

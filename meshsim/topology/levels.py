@@ -25,11 +25,13 @@ def levels_of(network: Network) -> list[Ints]:
     part = np.where(network.host >= 0, lowest[network.host], nodes)
     levels = [part]
     for links in _ever_more_links(network):
-        levels.append(part := joined(part, network.tail[links], network.head[links]))
+        part = joined(part, network.tail[links], network.head[links])
+        levels.append(part)
     return [np.where(part < devices, part, -1) for part in levels]
 
 
 def _ever_more_links(network: Network) -> Iterator[Flags]:
+    """For each level above hosts, the links that hold its parts together."""
     tail, head = network.tail, network.head
     yield network.is_kind("nvlink")
     if network.host[: network.devices].min() >= 0:

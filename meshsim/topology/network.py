@@ -127,6 +127,7 @@ class Network:
         return self.bandwidth if self.slowed_from is None else self.slowed_from
 
     def at_bandwidth(self, bandwidth: Floats, nominal: Floats) -> "Network":
+        """The same links at other speeds. It remembers how fast the slower ones were built."""
         slowed_from = np.maximum(nominal, bandwidth) if (nominal > bandwidth).any() else None
         return replace(self, bandwidth=bandwidth, slowed_from=slowed_from)
 
@@ -145,9 +146,8 @@ class Network:
         digest = hashlib.blake2b()
         for field in fields(self):
             value = self.kind.astype(int) if field.name == "kind" else getattr(self, field.name)
-            digest.update(
-                value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
-            )
+            content = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
+            digest.update(content)
         return digest.digest()
 
     def kind_code(self, name: str) -> int:
@@ -249,7 +249,8 @@ class Wiring:
         tail, head = np.empty(counts.sum(), np.int64), np.empty(counts.sum(), np.int64)
         done = 0
         for (first, second), _ in self._edges:
-            links = slice(done, done := done + 2 * first.size)
+            links = slice(done, done + 2 * first.size)
+            done = links.stop
             np.stack([first, second], axis=-1, out=tail[links].reshape(*first.shape, 2))
             np.stack([second, first], axis=-1, out=head[links].reshape(*first.shape, 2))
         cables = [properties for _, properties in self._edges]

@@ -32,10 +32,13 @@ def _on_the_network(direct: Router) -> Flags:
     untried[: network.devices] = False
     best = np.zeros_like(untried)
     while untried.any() and 2 * best.sum() < network.devices:
-        reached = direct.reached_from(switch := int(np.flatnonzero(untried)[-1]))
+        switch = int(np.flatnonzero(untried)[-1])
+        reached = direct.reached_from(switch)
         untried &= ~reached
-        untried[switch] = reached[network.devices :] = False
-        best = reached if reached.sum() > best.sum() else best
+        untried[switch] = False
+        reached[network.devices :] = False
+        if reached.sum() > best.sum():
+            best = reached
     return best
 
 
@@ -67,7 +70,8 @@ class Neighbours:
         self._tray = _trays(self.star, network.host)
         doors = np.flatnonzero((self.leaf >= 0) & (self.star >= 0))
         self._keys, first = np.unique(self._key(doors, self.leaf[doors]), return_index=True)
-        self._doors = doors = doors[first]
+        doors = doors[first]
+        self._doors = doors
         # A pod is the leaves that trays join, so no relay leads from one pod to another.
         same_tray = np.diff(self._tray[doors]) == 0
         leaves = self.leaf[doors]
@@ -84,7 +88,8 @@ class Neighbours:
 
     def door(self, device: Ints, peer: Ints) -> Ints:
         """The device, or one in its tray, whose NIC is on the peer's leaf."""
-        keys = self._key(device, leaf := self.leaf[peer])
+        leaf = self.leaf[peer]
+        keys = self._key(device, leaf)
         place = np.searchsorted(self._keys, keys)
         found = np.append(self._keys, -1)[place] == keys
         door = np.where(found, np.append(self._doors, -1)[place], -1)
@@ -92,9 +97,8 @@ class Neighbours:
 
     def each_door(self, devices: Ints) -> Iterator[tuple[Ints, ShortInts]]:
         """In turns: which of the devices have a further door, and the leaf that it opens onto."""
-        first, stop = (
-            np.searchsorted(self._keys, self._key(devices, leaf)) for leaf in (-1, len(self.leaf))
-        )
+        first = np.searchsorted(self._keys, self._key(devices, -1))
+        stop = np.searchsorted(self._keys, self._key(devices, len(self.leaf)))
         for turn in range(int((stop - first).max(initial=0))):
             which = np.flatnonzero(first + turn < stop)
             yield which, self.leaf[self._doors[first[which] + turn]]
@@ -125,7 +129,7 @@ class RelayRouter(Router):
     def _relayed(self, pairs: Ints) -> Ints:
         """The rows that may need a neighbour."""
         near = self._near
-        (src, dst) = pairs.T
+        src, dst = pairs.T
         pod = near.pod.take(pairs)
         rows = np.flatnonzero(pod[:, 0] == pod[:, 1]) if self._pxn else src[:0]
         rows = rows[near.leaf[src[rows]] != near.leaf[dst[rows]]]
@@ -166,13 +170,16 @@ class RelayRouter(Router):
         whole = ~self.stranded[groups].any(axis=1)
         parts = [groups[whole], *(row[~self.stranded[row]][None] for row in groups[~whole])]
         load = np.zeros(len(self.bandwidth))
-        for part in (part for part in parts if part.size):
+        for part in parts:
+            if not part.size:
+                continue
             if (found := self.direct._in_aggregate(part)) is None:
                 return None
             load += found[0]
-            for pairs, amounts in self._off_rail(part) if self._pxn else ():
-                load += self.loads(self.routes(pairs), amounts)
-                load -= self.loads(self.direct.routes(pairs), amounts)
+            if self._pxn:
+                for pairs, amounts in self._off_rail(part):
+                    load += self.loads(self.routes(pairs), amounts)
+                    load -= self.loads(self.direct.routes(pairs), amounts)
         for row in groups[~whole]:
             lost = self.stranded[row]
             for device in row[lost]:
@@ -192,7 +199,8 @@ class RelayRouter(Router):
         members = groups[has_rails.any(axis=1)].ravel()
         group = np.arange(len(members)) // groups.shape[1] * span + 1
         leaves, on_leaf = np.unique(group + near.leaf[members], return_inverse=True)
-        order = np.argsort(keys := on_leaf * span + near.star[members] + 1)
+        keys = on_leaf * span + near.star[members] + 1
+        order = np.argsort(keys)
         keys = keys[order]
         bounds = np.append(0, np.cumsum(np.bincount(on_leaf)))
         for which, door in near.each_door(members):

@@ -10,7 +10,7 @@ from meshsim.topology.network import Network
 from meshsim.units import format_bandwidth, format_time
 
 
-class Links(NamedTuple):
+class LinksOfKind(NamedTuple):
     """Those of one kind, with the least and the most that they have of each figure."""
 
     kind: str
@@ -19,30 +19,35 @@ class Links(NamedTuple):
     latency: tuple[float, float]
 
 
-def links_by_kind(network: Network) -> Iterator[Links]:
+def links_by_kind(network: Network) -> Iterator[LinksOfKind]:
     for kind in network.kind_names:
         if len(links := np.flatnonzero(network.is_kind(kind))):
-            rates, delays = network.bandwidth[links], network.latency[links]
-            number = len(links) // (2 if network.duplex else 1)
-            yield Links(kind, number, (rates.min(), rates.max()), (delays.min(), delays.max()))
+            rates = network.bandwidth[links]
+            delays = network.latency[links]
+            number = len(links) // 2 if network.duplex else len(links)
+            bandwidth = rates.min(), rates.max()
+            latency = delays.min(), delays.max()
+            yield LinksOfKind(kind, number, bandwidth, latency)
 
 
 def summary(name: str, network: Network) -> str:
     """What it has, and a row for each kind of link."""
     types = np.bincount(network.device_type).tolist()
     parts = [f"{n:,} x {each.name}" for n, each in zip(types, network.device_types, strict=True)]
-    for count, what in (
-        (len(network.host_names), "node"),
-        (len(network.names) - network.devices, "switch or NIC"),
-    ):
-        parts += [f"{count:,} x {what}"] * bool(count)
+    if network.host_names:
+        parts.append(f"{len(network.host_names):,} x node")
+    if switches := len(network.names) - network.devices:
+        parts.append(f"{switches:,} x switch or NIC")
+    lines = [f"{name}: {', '.join(parts)}"]
     rows = [
         (kind, f"{count:,}", from_to(bandwidth, format_bandwidth), from_to(latency, format_time))
         for kind, count, bandwidth, latency in links_by_kind(network)
     ]
-    table = [text_table(("kind", "links", "bandwidth", "latency"), rows, "<>>>")] * bool(rows)
-    return "\n".join([f"{name}: {', '.join(parts)}", *table])
+    if rows:
+        lines.append(text_table(("kind", "links", "bandwidth", "latency"), rows, "<>>>"))
+    return "\n".join(lines)
 
 
 def from_to(ends: tuple[float, float], form: Callable[[float], str]) -> str:
+    """A range in words, or one figure if both ends print alike."""
     return " to ".join(dict.fromkeys(map(form, ends)))

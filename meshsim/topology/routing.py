@@ -150,6 +150,7 @@ class Router:
 
 
 def _torus_of(network: Network) -> Torus:
+    """For the kernels: each device's coordinates, and its link each way along each axis, or -1."""
     shape = np.array(network.torus, np.int64).reshape(-1, 2)
     if not len(shape):
         return Torus(shape, np.empty((0, 0), np.int64), np.empty((0, 0, 2), np.int64))
@@ -195,7 +196,8 @@ class SearchRouter(Router):
             room += len(self.bandwidth)
             larger = empty_routes(0, room)
             used = routes.starts[done]
-            larger.links[:used], larger.shares[:used] = routes.links[:used], routes.shares[:used]
+            larger.links[:used] = routes.links[:used]
+            larger.shares[:used] = routes.shares[:used]
             routes = routes._replace(links=larger.links, shares=larger.shares)
         if self._seed == SPREAD and self._links_differ:
             weigh_paths(self._graph, self.bandwidth, self.network.nominal, pairs, routes)
@@ -221,7 +223,8 @@ class SearchRouter(Router):
         stands_for = np.ones(groups.shape, np.int64)
         if groups.size > _FEW_SOURCES:
             orbit, stands_for = orbits(self.network, groups)
-        if (sources := np.count_nonzero(stands_for)) * len(orbit) > MAX_SEARCHED_LINKS:
+        sources = np.count_nonzero(stands_for)
+        if sources * len(orbit) > MAX_SEARCHED_LINKS:
             raise RoutingLimitError(
                 f"this network is no tree of switches, so each of {sources:,} devices would "
                 f"search {len(orbit):,} links. The limit is {MAX_SEARCHED_LINKS:,} in all."

@@ -72,9 +72,8 @@ def wire_servers(
         wire_leaves(wiring, nics, np.arange(len(speeds)), fabric, speeds)
     if server.slot_bandwidth:
         gpu, nic = nearest_nics(size, len(server.nics)).T
-        wiring.connect(
-            gpus[:, gpu], nics[:, nic], cable(server.slot_bandwidth, LINK_LATENCY, "pcie")
-        )
+        slot = cable(server.slot_bandwidth, LINK_LATENCY, "pcie")
+        wiring.connect(gpus[:, gpu], nics[:, nic], slot)
     ports: dict[int | str, Ints] = dict(enumerate(gpus.T))
     ports.update(zip(server.nics, nics.T, strict=True))
     sockets = tuple(each._replace(bandwidth=server.socket_bandwidth) for each in server.sockets)
@@ -86,7 +85,7 @@ def _wire_gpu_links(wiring: Wiring, gpus: Ints, server: Server) -> None:
     link = cable(server.link_bandwidth, LINK_LATENCY, "nvlink")
     hosts = np.arange(len(gpus))
     for number, links in enumerate(server.switches):
-        suffix = f".{number}" * (len(server.switches) > 1)
+        suffix = f".{number}" if len(server.switches) > 1 else ""
         hubs = wiring.switches([f"nvswitch{host}{suffix}" for host in hosts], hosts)
         for count in np.unique(links[links > 0]).tolist():
             spoke = link._replace(bandwidth=link.bandwidth * count)
@@ -104,7 +103,7 @@ def _wire_tree(wiring: Wiring, part: Part, ports: Mapping[int | str, Ints]) -> t
     if len(below) == 1:  # a hub over one part is only a link, which may be the narrower
         return below[0][0], min(below[0][1], part.bandwidth)
     hosts = np.arange(len(ports[0]))
-    (kind, number) = str(part.name).split(".")
+    kind, number = str(part.name).split(".")
     hubs = wiring.switches([f"{kind}{host}.{number}" for host in hosts], hosts)
     for nodes, bandwidth in below:
         wiring.connect(nodes, hubs, cable(bandwidth, LINK_LATENCY, "pcie"))

@@ -114,7 +114,7 @@ def torus(
     wraps = list(wrap) if isinstance(wrap, Sequence) else [wrap] * len(extents)
     if len(wraps) != len(extents):
         raise TopologyError(f"wrap has {len(wraps)} entries, but the shape has {len(extents)}.")
-    dimensions = tuple((n, bool(wraps) and n > 2) for n, wraps in zip(extents, wraps, strict=True))
+    dimensions = tuple((n, bool(each) and n > 2) for n, each in zip(extents, wraps, strict=True))
     wiring = Wiring(math.prod(extents), device_type)
     grid = wiring.devices.reshape(extents)
     link = cable(bandwidth, latency, kind)

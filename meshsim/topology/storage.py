@@ -9,7 +9,7 @@ from meshsim.support.files import read_document, write_atomically
 from meshsim.topology.calibration import Calibration
 from meshsim.topology.chips import upgraded
 from meshsim.topology.device import DeviceType
-from meshsim.topology.graphs import edges_of, network_of, nodes_of, plain_name
+from meshsim.topology.graphs import checked_network, edges_of, nodes_of, plain_name
 from meshsim.topology.kernel_fit import KernelFit
 from meshsim.topology.network import Network
 
@@ -18,7 +18,7 @@ VERSION = 3
 MAX_FILE_BYTES = 2**30
 
 
-class Parts(NamedTuple):
+class TopologyRecord(NamedTuple):
     """All that a topology is made of, and so what its file holds."""
 
     network: Network
@@ -36,7 +36,7 @@ def _refuse_name(name: object) -> None:
     )
 
 
-def _text(saved: Parts) -> str:
+def _text(saved: TopologyRecord) -> str:
     """One line for each node and edge, so that people can read, edit and diff the file."""
     network = saved.network
     types = {each: index for index, each in enumerate(network.device_types)}
@@ -49,12 +49,12 @@ def _text(saved: Parts) -> str:
         "pxn": saved.pxn,
         "notes": saved.notes,
         "torus": network.torus,
-        "calibration": saved.calibration and saved.calibration._as_json(),
+        "calibration": saved.calibration._as_json() if saved.calibration else None,
     }
     tables = {
         "device_types": [
             {key: getattr(each, key) for key in ("name", "memory", "memory_bandwidth", "flops")}
-            | {"fit": each._fit and each._fit._as_json()}
+            | {"fit": each._fit._as_json() if each._fit else None}
             for each in types
         ],
         "nodes": [
@@ -70,14 +70,14 @@ def _text(saved: Parts) -> str:
     return "{\n" + ",\n".join(entries) + "\n}\n"
 
 
-def save(path: str | os.PathLike[str], saved: Parts) -> None:
+def save(path: str | os.PathLike[str], saved: TopologyRecord) -> None:
     text = _text(saved)
     if len(text) > MAX_FILE_BYTES:
         raise FormatError(f"the file would be past the limit of {MAX_FILE_BYTES:,} bytes.")
     write_atomically(path, text)
 
 
-def load(path: str | os.PathLike[str]) -> Parts:
+def load(path: str | os.PathLike[str]) -> TopologyRecord:
     return read_document(path, FORMAT, VERSION, MAX_FILE_BYTES, _parse)
 
 
@@ -88,7 +88,7 @@ def _device_type(saved: dict[str, Any], version: int) -> DeviceType:
     return DeviceType(**saved, fit=None if fit is None else KernelFit(**fit))
 
 
-def _parse(document: dict[str, Any]) -> Parts:
+def _parse(document: dict[str, Any]) -> TopologyRecord:
     types = [_device_type(each, document["version"]) for each in document["device_types"]]
     nodes = []
     for each in document["nodes"]:
@@ -98,13 +98,17 @@ def _parse(document: dict[str, Any]) -> Parts:
             each["type"] = types[index]
         nodes.append((plain_name(each["name"]), each))
     edges = [(plain_name(each["from"]), plain_name(each["to"]), each) for each in document["edges"]]
-    network = network_of(nodes, edges, not document["directed"], document["torus"])
+    network = checked_network(nodes, edges, not document["directed"], document["torus"])
     if (seed := document["routing_seed"]) is not None:
         seed = whole_number(seed, "routing_seed", TopologyError, 0, 2**63 - 1)
-    calibration = document["calibration"] and Calibration._from_json(document["calibration"])
-    if not isinstance(pxn := document["version"] >= 3 and document["pxn"], bool):
+    calibration = None
+    if document["calibration"]:
+        calibration = Calibration._from_json(document["calibration"])
+    pxn = document["pxn"] if document["version"] >= 3 else False
+    if not isinstance(pxn, bool):
         raise TopologyError(f"pxn must be true or false, not {pxn!r}.")
-    if not isinstance(notes := document.get("notes", []), list):
+    notes = document.get("notes", [])
+    if not isinstance(notes, list):
         raise TopologyError(f"notes must be a list of sentences, not {notes!r}.")
     name = str(document["name"])
-    return Parts(network, name, seed, calibration or None, pxn, tuple(map(str, notes)))
+    return TopologyRecord(network, name, seed, calibration, pxn, tuple(map(str, notes)))

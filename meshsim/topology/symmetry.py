@@ -22,8 +22,9 @@ def orbits(network: Network, groups: Ints) -> tuple[Ints, Ints]:
     take groups to groups count, so each group is made a node, with a link to each of its members.
 
     >>> from meshsim.topology import fat_tree
+    >>> from meshsim.topology.parts import network_of
     >>> damaged = fat_tree(8, devices_per_leaf=2).without_link("leaf0", "spine0")
-    >>> orbits(damaged._network, np.arange(8)[None])[1].tolist()
+    >>> orbits(network_of(damaged), np.arange(8)[None])[1].tolist()
     [[2, 0, 6, 0, 0, 0, 0, 0]]
     """
     links = len(network.tail)
@@ -58,14 +59,15 @@ def _counterparts(
     ends = np.flatnonzero(part[near] >= 0)
     near = near[ends]
     far = far[ends]
-    (is_head, link) = np.divmod(ends, len(tail))
+    is_head, link = np.divmod(ends, len(tail))
     place = place_among_equals(part)
     own = part[near]
     leads_to = np.where(part[far] == own, -1 - place[far], far)
     role = _hashed(flavour[link], is_head, place[near], leads_to)
     wiring = np.zeros(len(part), np.uint64)
     np.add.at(wiring, own, role)
-    order = np.argsort(key := _hashed(wiring[own], role))
+    key = _hashed(wiring[own], role)
+    order = np.argsort(key)
     same = key[order[1:]] == key[order[:-1]]
     return link[order[1:][same]], link[order[:-1][same]]
 

@@ -83,12 +83,13 @@ def join_leaves(
     Each leaf is linked to every spine of its pod. Higher up, one switch stands for each set.
     """
     switches = leaves
-    down = ports * link.bandwidth
+    down = ports * link.bandwidth  # all that one of `switches` has below it
     count = math.ceil(ports / tiers[0].oversubscription)
     count = count if spines is None else device_count(spines, "spines")
     for height, (tier, above) in enumerate(zip(tiers, [*tiers[1:], None], strict=True)):
         rows, columns = switches.shape
-        if rows == 1 and (height or columns == 1):
+        # One row of leaves is still joined by spines, if it has a leaf for each of several rails.
+        if rows == 1 and (height > 0 or columns == 1):
             return
         joined = rows if above is None else min(rows, above.nodes // tier.nodes)
         sets = -(-rows // joined)

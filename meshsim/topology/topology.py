@@ -53,7 +53,7 @@ class Topology:
 
     _network: Network
     _name: str
-    _seed: int | None = None
+    _seed: int | None = None  # of the hash that picks among tied paths; None spreads over them
     _calibration: Calibration | None = None
     _pxn: bool = False
     _notes: tuple[str, ...] = ()
@@ -92,13 +92,13 @@ class Topology:
         return topology
 
     @property
-    def _parts(self) -> storage.Parts:
-        return storage.Parts(
+    def _record(self) -> storage.TopologyRecord:
+        return storage.TopologyRecord(
             self._network, self._name, self._seed, self._calibration, self._pxn, self._notes
         )
 
     def _with(self, **changes: Any) -> "Topology":
-        return self._of(*self._parts._replace(**changes))
+        return self._of(*self._record._replace(**changes))
 
     @property
     def calibration(self) -> Calibration | None:
@@ -266,9 +266,9 @@ class Topology:
         seed = whole_number(seed, "the seed", TopologyError, 0, 2**63 - 1)
         if not (pxn is None or isinstance(pxn, bool)):
             raise TopologyError(f"pxn must be True or False, not {pxn!r}.")
-        return self._with(
-            seed=seed if mode == "hash" else None, pxn=self._pxn if pxn is None else pxn
-        )
+        if pxn is None:
+            pxn = self._pxn
+        return self._with(seed=seed if mode == "hash" else None, pxn=pxn)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the network, its routing and its calibration as versioned JSON.
@@ -280,7 +280,7 @@ class Topology:
             FormatError: If a node's name has no JSON form, or the file would be past 1 GiB.
             OSError: If the file cannot be written.
         """
-        storage.save(path, self._parts)
+        storage.save(path, self._record)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Topology":
@@ -306,8 +306,9 @@ class Topology:
 
     @cached_property
     def _router(self) -> Router:
-        direct = (self._seed is None and tree_router(self._network)) or self._search_router
-        return with_relays(direct, self._pxn)
+        # A tree router merges the paths that tie, so it cannot pick one of them by a hash.
+        tree = tree_router(self._network) if self._seed is None else None
+        return with_relays(tree or self._search_router, self._pxn)
 
     @cached_property
     def _levels(self) -> list[Ints]:
@@ -347,17 +348,20 @@ class Topology:
         return links
 
     def _require_connected(self, cause: str = "") -> None:
-        search = self._search_router
         devices = np.arange(self.size)
-        if search.unconnected_pair(devices) and (
-            pair := search.unconnected_pair(devices[~self._router.stranded[devices]])
-        ):
-            src, dst = (self._network.names[node] for node in pair)
-            blocked = "" if self._network.forwards.all() else ", or let a node between them forward"
-            raise TopologyError(
-                f"{cause}the topology is disconnected: there is no route from {src!r} to {dst!r}."
-                + f" Add a link{blocked}." * (not cause)
-            )
+        if self._search_router.unconnected_pair(devices) is None:
+            return
+        # A stranded device needs no route of its own, since a neighbour relays for it.
+        pair = self._search_router.unconnected_pair(devices[~self._router.stranded[devices]])
+        if pair is None:
+            return
+        src, dst = (self._network.names[node] for node in pair)
+        blocked = "" if self._network.forwards.all() else ", or let a node between them forward"
+        advice = "" if cause else f" Add a link{blocked}."
+        raise TopologyError(
+            f"{cause}the topology is disconnected: "
+            f"there is no route from {src!r} to {dst!r}.{advice}"
+        )
 
     def _key(self) -> Hashable:
         return self._network.digest, self._seed, self._calibration, self._pxn
@@ -373,7 +377,7 @@ class Topology:
 
     def __reduce__(self) -> tuple[Any, ...]:
         uncached = dataclasses.replace(self._network)
-        return Topology._of, tuple(self._parts._replace(network=uncached))
+        return Topology._of, tuple(self._record._replace(network=uncached))
 
     def __str__(self) -> str:
         return "\n".join([reports.summary(self._name, self._network), *self._notes])

@@ -115,10 +115,9 @@ def tree_router(network: Network) -> TreeRouter | None:
     if not (network.duplex and len(network.tail) and network.forwards[network.devices :].all()):
         return None
     edges = _merged_edges(network)
-    if (
-        edges.high.min() < network.devices
-        or (edges.kind[edges.of_cable] != network.kind[::2]).any()
-    ):
+    joins_two_devices = edges.high.min() < network.devices
+    merges_unlike_links = (edges.kind[edges.of_cable] != network.kind[::2]).any()
+    if joins_two_devices or merges_unlike_links:
         return None
     if (found := _tree_of(network, edges)) is None:
         return None
@@ -144,7 +143,9 @@ def _tree_of(network: Network, edges: _Edges) -> tuple[Tree, Flags] | None:
     low = edges.low
     high = edges.high
     has_switch_neighbour = np.zeros(nodes, bool)
-    has_switch_neighbour[low[low >= devices]] = has_switch_neighbour[high[low >= devices]] = True
+    between_switches = low >= devices
+    has_switch_neighbour[low[between_switches]] = True
+    has_switch_neighbour[high[between_switches]] = True
     is_spoke = ~has_switch_neighbour[high] & has_switch_neighbour.any()
     is_pcie = edges.kind == network.kind_code("pcie")
     # A slot whose NIC has lost its cable leads nowhere, and its device has no branch.

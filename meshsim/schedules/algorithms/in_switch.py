@@ -54,7 +54,7 @@ def _all_gather(n: int, k: int) -> Step:
     switch = n
 
     def of_another_rank(t: TransferIndex) -> Ints:
-        owner = (t.dst + 1 + t.item) % n
+        owner: Ints = (t.dst + 1 + t.item) % n
         return owner * k + t.turn
 
     up = Send(Pairs(src=ranks, dst=switch, delay=0), chunk=lambda t: t.src * k + t.turn)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from meshsim.errors import FormatError, TopologyError, unknown
 from meshsim.topology.calibration import checked_fabric
-from meshsim.topology.chips import fit_of
+from meshsim.topology.chips import shipped_fit
 from meshsim.topology.device import DeviceType, with_fit
 from meshsim.topology.machines.description import Machine, read_machine
 from meshsim.topology.machines.pods import TorusDesign
@@ -35,7 +35,7 @@ def machine_names() -> list[str]:
 @functools.cache
 def _built_in(name: str) -> Machine:
     design = read_machine(_FOLDER / f"{name}.yaml")
-    return design.with_device(with_fit(design.device_type, fit_of(name)))
+    return design.with_device(with_fit(design.device_type, shipped_fit(name)))
 
 
 def _from_file(path: str | os.PathLike[str]) -> Machine:
@@ -46,7 +46,7 @@ def _from_file(path: str | os.PathLike[str]) -> Machine:
         raise FormatError(
             f"{path}: like names an {unknown('machine', design.like, machine_names())}"
         )
-    return design.with_device(with_fit(design.device_type, fit_of(design.like).borrowed()))
+    return design.with_device(with_fit(design.device_type, shipped_fit(design.like).borrowed()))
 
 
 def machine(name: str | os.PathLike[str]) -> Machine:
@@ -129,6 +129,6 @@ def calibrated(built: Topology, name: str | os.PathLike[str], fabric: str | None
         borrowed = design.like is not None and isinstance(design.design, TorusDesign)
         return built._with(calibration=calibration_of(chip_of(design.name), fabric, borrowed))
     if design.like is None:
-        return built._with(calibration=fabric and calibration_of(None, fabric))
+        return built._with(calibration=calibration_of(None, fabric) if fabric else None)
     fabric = fabric or _built_in(design.like).fabric
     return built._with(calibration=calibration_of(chip_of(design.like), fabric, borrowed=True))

@@ -102,7 +102,7 @@ class Machine:
         return node, dataclasses.replace(fabric, link=link)
 
     def topology(self, network: Network, name: str) -> Topology:
-        """Of a network of its nodes."""
+        """The ideal topology of a network of its nodes, routed as a machine is."""
         built = Topology._of(network, name, pxn=True)
         if network.forwards[0]:  # a list of direct links may leave a device out
             built._require_connected()
@@ -206,10 +206,8 @@ def _cluster(top: Mapping[str, Any], device_type: DeviceType) -> tuple[NodeDesig
         rail_optimised=True,
         leaves_reduce=False,
     )
-    devices, links = (
-        per_node(node["devices"], "node.devices"),
-        per_node(node["links"], "node.links"),
-    )
+    devices = per_node(node["devices"], "node.devices")
+    links = per_node(node["links"], "node.links")
     link = cable(node["link_bandwidth"], node["latency"], node["kind"], "node")
     direct_links = _direct_links(node["wiring"], devices, links)
     sharing = per_node(node["nodes_per_switch"], "node.nodes_per_switch")
@@ -230,9 +228,15 @@ def _cluster(top: Mapping[str, Any], device_type: DeviceType) -> tuple[NodeDesig
         nodes_per_switch=sharing,
     )
     per_leaf = per_node(network["nodes_per_leaf"], "network.nodes_per_leaf")
-    rails, reduces = network["rail_optimised"], network["leaves_reduce"]
     uplink = None if network["uplink_latency"] is None else parse_time(network["uplink_latency"])
-    return design, FabricDesign(nic, (Tier(per_leaf, 1),), rails, None, reduces, uplink)
+    fabric = FabricDesign(
+        link=nic,
+        tiers=(Tier(per_leaf, oversubscription=1),),
+        rail_optimised=network["rail_optimised"],
+        leaves_reduce=network["leaves_reduce"],
+        uplink_latency=uplink,
+    )
+    return design, fabric
 
 
 def _torus(given: Any) -> TorusDesign:
@@ -263,5 +267,6 @@ def read_machine(path: str | os.PathLike[str]) -> Machine:
         fabric = None if is_torus else checked_fabric(top["network"].get("fabric"))
     except (MeshsimError, TypeError, ValueError) as error:
         raise FormatError(f"{path}: {error}") from None
-    name, description = str(top["name"]), str(top["description"])
+    name = str(top["name"])
+    description = str(top["description"])
     return Machine(name, description, device_type, design, top["like"], fabric)
