@@ -1,4 +1,4 @@
-"""Playing a pipeline schedule: when each pass ends."""
+"""Playing a pipeline schedule: when each pass ends, and how much memory is held."""
 
 import numpy as np
 
@@ -51,3 +51,27 @@ def play_passes(
             done[stage] = turn
             clocks[stage] = clock
     return clocks
+
+
+@kernel
+def highest_levels(passes: Ints, content_of: Ints, changes: Floats) -> Floats:
+    """For each pair of rows of `passes`: two amounts of memory, where their sum is highest.
+
+    `changes[content_of[chunk], kind]` has what a pass adds to each amount, and then how far above
+    its end each was at the pass's own peak.
+    """
+    kinds = changes.shape[1]
+    highest = np.full((len(passes) // 2, 2), -1.0)
+    for row in range(len(passes)):
+        best = highest[row // 2]
+        first = second = 0.0
+        for each in passes[row]:
+            if each < 0:
+                break
+            change = changes[content_of[each // kinds], each % kinds]
+            first += change[0]
+            second += change[1]
+            if first + change[2] + second + change[3] > best[0] + best[1]:
+                best[0] = first + change[2]
+                best[1] = second + change[3]
+    return highest

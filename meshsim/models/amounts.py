@@ -11,7 +11,7 @@ class Amounts(Mapping[str, int]):
     @property
     def total(self) -> int:
         """The sum of all kinds."""
-        return sum(self.values())
+        return int(sum(vars(self).values()))
 
     def __getitem__(self, kind: str) -> int:
         if kind not in vars(self):

@@ -12,11 +12,16 @@ Value = TypeVar("Value")
 _MAX_REMEMBERED = 512
 
 
-def remember(memo: dict[Hashable, Any], key: Hashable, make: Callable[[], Value]) -> Value:
-    """A cache that lives on its owner, so that it keeps no large topology alive."""
+def remember(
+    memo: dict[Hashable, Any], key: Hashable, make: Callable[[], Value], most: int = _MAX_REMEMBERED
+) -> Value:
+    """A cache that lives on its owner, so that it keeps no large topology alive.
+
+    When it holds `most` values, it forgets them all.
+    """
     value: Value | None = memo.get(key)
     if value is None:
-        if len(memo) >= _MAX_REMEMBERED:
+        if len(memo) >= most:
             memo.clear()
         value = memo[key] = make()
     return value

@@ -5,135 +5,161 @@ a played step is next in the order once no bound is below it. So the best need o
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
-import numpy as np
-
-from meshsim.models.parallelism import Parallelism, changed_plan
-from meshsim.sweeps.running import run_all
-from meshsim.training.memory import Memory
+from meshsim.models.parallelism import changed_plan
 from meshsim.training.program import Program
-from meshsim.training.screening import Screen
-from meshsim.training.space import Space, Split
+from meshsim.training.screening import ROUNDING
+from meshsim.training.shortlist import Entry, Shortlist
+from meshsim.training.space import Split, split_of
 from meshsim.training.steps import Step, step_of
+from meshsim.training.workload import operations_in
 
-_ROUNDING = 1e-9
 # The engine ranks plans of so many operations in all, which takes a few minutes. A plan counts
 # for some more than it has, since it must be written down and priced.
 _BUDGET = 3 * 2**26
 _OVERHEAD = 2**16
 # Among more than a few plans, another order of axes is played only if its bound is this far below
 # the time to beat, and this far above the last one that was played.
-_FEW, _WORTH_TRYING, _APART = 256, 0.03, 0.01
-
-
-class Entry(NamedTuple):
-    """A plan, in the order of axes that the screen likes best."""
-
-    bound: float
-    memory: Memory
-    plan: Parallelism
-    operations: int
+_FEW = 256
+_WORTH_TRYING = 0.03
+_APART = 0.01
 
 
 class Contest:
-    def __init__(self, space: Space, entries: Sequence[Entry], progress: bool) -> None:
-        self._space = space
-        self._progress = progress
-        self.entries = sorted(entries, key=lambda entry: (entry.bound, entry.memory.total))
-        costs = np.cumsum([entry.operations + _OVERHEAD for entry in self.entries])
-        self._finalists = min(len(entries), 1 + int(np.searchsorted(costs, _BUDGET)))
+    """The *finalists* are the first plans of the shortlist, as many as the engine has time for."""
+
+    def __init__(self, shortlist: Shortlist) -> None:
+        self.shortlist = shortlist
+        self._finalists: set[int] = set()  # those found so far. All plans go by their numbers.
+        self._budget = _BUDGET
         self._played: dict[int, Step] = {}
+        self._entered = 0  # how many of the shortlist are waiting or ranked
+        self._waiting: list[tuple[float, int, int]] = []  # a heap of time, memory and place
         self._ranked: list[int] = []
-        self._waiting: list[tuple[float, int, int]] = []  # a heap of time, memory and entry
-        self._entered = 0
-        self._screens: dict[Split, Screen] = {}
 
     def at(self, place: int) -> Step:
         """Past the finalists, plans follow in the order of their bounds, and are timed if asked."""
         self._play_up_to(place)
+        shortlist = self.shortlist
         while place >= len(self._ranked):
-            number = self._entered
-            bound = self.entries[number].bound if number < len(self.entries) else math.inf
-            if self._waiting and self._waiting[0][0] < bound * (1 - _ROUNDING):
-                self._ranked.append(heapq.heappop(self._waiting)[2])
+            if self._waiting and self._waiting[0][0] < self._next_bound() * (1 - ROUNDING):
+                self._ranked.append(shortlist.at(heapq.heappop(self._waiting)[-1]))
                 continue
-            if number < self._finalists:
-                heapq.heappush(self._waiting, (*_merit(self._step(number)), number))
+            number = self._enrol(self._entered)
+            if number in self._finalists:
+                heapq.heappush(self._waiting, (*_merit(self._step(number)), self._entered))
             else:
                 self._ranked.append(number)
             self._entered += 1
-        if (number := self._ranked[place]) < self._finalists:
+        number = self._ranked[place]
+        if number in self._finalists:
             return self._played[number]
-        bound, memory, plan, _ = self.entries[number]
-        return Step._untimed(plan, bound, memory, self._space.job)
+        plan, memory, bound, _ = shortlist.entries[number]
+        return Step._untimed(plan, bound, memory, shortlist.job)
 
     def front(self) -> list[Step]:
         """A plan is played only if no smaller one is known to be as quick as its bound."""
-        found = list[Step]()
-        least = math.inf
-        for number in sorted(range(len(self.entries)), key=lambda n: self.entries[n].memory.total):
-            bound = self.entries[number].bound
+        shortlist = self.shortlist
+        self._find_finalists(len(shortlist))
+        sizes = [entry.memory.total for entry in shortlist.entries]
+        found: list[Step] = []
+        least = math.inf  # of the bounds of all smaller plans
+        smallest_first = sorted(range(len(sizes)), key=sizes.__getitem__)
+        for _, alike in itertools.groupby(smallest_first, sizes.__getitem__):
             to_beat = found[0].time if found else math.inf
-            if bound < (to_beat if number < self._finalists else least):
-                found = front_of([*found, self._step(number)])
-            least = min(least, bound)
+            for bound, number in sorted((shortlist.bound(n, to_beat), n) for n in alike):
+                to_beat = found[0].time if found else math.inf
+                if bound < (to_beat if number in self._finalists else least):
+                    found = front_of([*found, self._step(number)])
+                least = min(least, bound)
         return found
 
     def best_by_split(self, count: int) -> list[Step]:
         """The best step of each of the `count` best splits."""
         best: dict[Split, Step] = {}
-        for number, (bound, _, plan, _) in enumerate(self.entries):
+        for number in map(self._enrol, range(len(self.shortlist))):
+            plan, _, bound, _ = self.shortlist.entries[number]
             if len(best) >= count and bound > sorted(s.time for s in best.values())[count - 1]:
                 break
-            if (split := _split(plan)) not in best or bound <= best[split].time:
+            split = split_of(plan)
+            if split not in best or bound <= best[split].time:
                 step = self._step(number)
                 best[split] = min(best.get(split, step), step, key=_merit)
         return sorted(best.values(), key=_merit)[:count]
 
     def points(self) -> list[tuple[int, float]]:
         """The memory of every plan, and its time or, if it has not been played, its bound."""
-        self._play_up_to(len(self.entries) if len(self.entries) <= _FEW else 0)
+        self.shortlist.screen_all()
+        if len(self.shortlist) <= _FEW:
+            self._play_up_to(len(self.shortlist))
         times = {number: step.time for number, step in self._played.items()}
-        points = [(e.memory.total, times.get(i, e.bound)) for i, e in enumerate(self.entries)]
+        points = [
+            (entry.memory.total, times.get(number, entry.bound))
+            for number, entry in enumerate(self.shortlist.entries)
+        ]
         return sorted(points, key=lambda point: point[::-1])
 
+    def _next_bound(self) -> float:
+        """No plan that is still to enter can beat this."""
+        if self._entered == len(self.shortlist):
+            return math.inf
+        return self.shortlist.bound(self.shortlist.at(self._entered))
+
+    def _enrol(self, place: int) -> int:
+        """The number of the plan at a place of the shortlist, which may now become a finalist."""
+        number = self.shortlist.at(place)
+        if place == len(self._finalists) and self._budget > 0:
+            program = Program(self.shortlist.job, self.shortlist.entries[number].plan)
+            self._budget -= operations_in(program) + _OVERHEAD
+            self._finalists.add(number)
+        return number
+
+    def _find_finalists(self, most: int) -> None:
+        def find(place: int) -> None:
+            if self._budget > 0:
+                self._enrol(place)
+
+        places = range(len(self._finalists), min(most, _BUDGET // _OVERHEAD))
+        if len(places) > 1 and self._budget > 0:
+            self.shortlist.run([partial(find, place) for place in places], "screening plans")
+
     def _play_up_to(self, count: int) -> None:
-        if len(numbers := range(self._entered, min(count, self._finalists))) > 1:
-            calls = [partial(self._step, number) for number in numbers]
-            if run_all(calls, None, "timing plans", self._progress).interrupted:
-                raise KeyboardInterrupt
+        """Do at once, with progress bars, what the first `count` places are sure to need."""
+        if count > len(self.shortlist) // 2 and count > self._entered + 1:
+            self.shortlist.screen_all()
+        self._find_finalists(count)
+        places = range(self._entered, min(count, len(self._finalists)))
+        if len(places) > 1:
+            calls = [partial(self._step, self.shortlist.at(place)) for place in places]
+            self.shortlist.run(calls, "timing plans")
 
     def _step(self, number: int) -> Step:
         if number not in self._played:
-            step = step_of(self._space.job, self.entries[number].plan)
-            self._played[number] = (
-                self._reordered(step, self.entries[number]) if number < self._finalists else step
-            )
+            entry = self.shortlist.entries[number]
+            step = step_of(self.shortlist.job, entry.plan)
+            if number in self._finalists:
+                step = self._reordered(step, entry)
+            self._played[number] = step
         return self._played[number]
 
     def _reordered(self, best: Step, entry: Entry) -> Step:
         """In the best order of its axes. Orders that the screen cannot tell apart count as one."""
-        job = self._space.job
-        (bound, _, plan, _) = entry
-        if (split := _split(plan)) not in self._screens:
-            self._screens[split] = Screen(job, self._space.orders(split))
-        screen = self._screens[split]
-        is_few = len(self.entries) <= _FEW
-        below, apart = (_ROUNDING, _ROUNDING) if is_few else (_WORTH_TRYING, _APART)
+        job = self.shortlist.job
+        plan, _, bound, _ = entry
+        screen = self.shortlist.screen_for(plan)
+        is_few = len(self.shortlist) <= _FEW
+        below, apart = (ROUNDING, ROUNDING) if is_few else (_WORTH_TRYING, _APART)
         for other, order in screen.bounds(Program(job, plan), best.time * (1 - below)):
             if bound * (1 + apart) < other < best.time * (1 - below):
                 bound = other
                 tried = step_of(job, changed_plan(plan, order=screen.orders[order].order))
-                best = tried if tried.time < best.time * (1 - _ROUNDING) else best
+                if tried.time < best.time * (1 - ROUNDING):
+                    best = tried
         return best
-
-
-def _split(plan: Parallelism) -> Split:
-    return Split._make(getattr(plan, axis) for axis in Split._fields)
 
 
 def _merit(step: Step) -> tuple[float, int]:

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from meshsim.compute.dtypes import dtype_name, rate_of
@@ -13,17 +14,21 @@ from meshsim.compute.kernels import Kernel
 from meshsim.compute.timing import seconds
 from meshsim.errors import ShardingError, whole_number
 from meshsim.models.allocation import Allocation
-from meshsim.models.layers import Parts
+from meshsim.models.layers import BACKWARD, FORWARD, Part, Parts
+from meshsim.models.operations import Transfer, in_order
 from meshsim.models.parallelism import Parallelism, changed_plan, expert_tp_of
 from meshsim.models.share import Recipe
 from meshsim.models.software import Software, software_for
 from meshsim.models.transformer import Transformer, layer_kinds
 from meshsim.support.caches import remember
 from meshsim.topology import Topology
+from meshsim.topology.network import Floats
 from meshsim.training.pipeline import Pipeline
 
 MAX_BATCH = 2**24
 MAX_SEQ = 2**26
+
+_MOST_PARTS = 2048  # kept at once. The search for a dense model needs about a thousand.
 
 
 class Job:
@@ -58,9 +63,10 @@ class Job:
             )
         self.imbalance: float = float(imbalance)
         self.peak: float = rate_of(self.dtype, self.device).peak
+        self._recipe = Recipe(model, self.seq, self.software, self.dtype, self.imbalance)
         self.routes: dict[Hashable, Any] = {}  # the screen's
-        self.peaks: dict[Hashable, Any] = {}  # and the screened memory's
         self._kernels: dict[Kernel, float] = {}
+        self._compute: dict[Hashable, Any] = {}
         self._parts: dict[Hashable, Any] = {}
         self._pipelines: dict[Hashable, Any] = {}
 
@@ -91,6 +97,15 @@ class Job:
             time = self._kernels[kernel] = seconds(kernel, self.device, sustained=True)
         return time
 
+    def compute_seconds(self, parts: Parts) -> Floats:
+        """By part: the kernels of a forward and a backward pass."""
+
+        def of_part(part: Part) -> float:
+            items = in_order(part.passes[FORWARD] + part.passes[BACKWARD])
+            return sum(self.kernel_seconds(k) for k in items if not isinstance(k, Transfer))
+
+        return remember(self._compute, parts, lambda: np.array([of_part(p) for p in parts.plain]))
+
     def microbatches(self, plan: Parallelism) -> int:
         """How many each pipeline works through."""
         return self.batch // (plan.dp * plan.microbatch)
@@ -106,10 +121,11 @@ class Job:
         others = copies > 1, copies * plan.tp > plan.ep * split, plan.pp > 1 and plan.schedule
         axes = plan.tp, plan.cp, plan.ep, split
         key = axes, others, plan.microbatch, plan.recompute, plan.sequence_parallel
-        recipe = self.model, self.seq, self.software, self.dtype, self.imbalance
-        return remember(
-            self._parts, key, lambda: Parts(Recipe(*recipe), changed_plan(plan, zero=1))
-        )
+
+        def make() -> Parts:
+            return Parts(self._recipe, changed_plan(plan, zero=1))
+
+        return remember(self._parts, key, make, _MOST_PARTS)
 
     def pipeline(self, plan: Parallelism) -> Pipeline:
         schedule = plan.schedule if plan.pp > 1 else "1f1b"

@@ -1,6 +1,6 @@
 """What a device holds: by kind, and the part of that which stays for the whole step."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,9 @@ from meshsim.models.layers import Part, Parts, Weights
 from meshsim.models.operations import FLOAT, HALF
 from meshsim.models.parallelism import Parallelism, group_sizes
 from meshsim.models.software import gradient_itemsize
-from meshsim.support.caches import remember
 from meshsim.training.job import Job
 from meshsim.training.pipeline import Contents, Pipeline, Stage
+from meshsim_kernels.pipeline import highest_levels
 
 _MOMENTS = 2 * FLOAT  # Adam's bytes for each parameter
 
@@ -86,25 +86,45 @@ def resident(job: Job, plan: Parallelism, parts: Parts, stage: Stage) -> dict[st
 
 
 def screened_memory(job: Job, plan: Parallelism) -> Memory:
-    """The peak that the engine will find, for a search to rule plans out by."""
-    parts = job.parts(plan)
-    pipeline = job.pipeline(plan)
-    peaks = []
-    passing = remember(job.peaks, (parts, pipeline), lambda: _passing(parts, pipeline))
-    for stage, (activations, rest) in zip(pipeline.kinds, passing, strict=True):
-        *states, buffers, overhead = resident(job, plan, parts, stage).values()
-        peaks.append((*states, activations, buffers + overhead + rest))
-    return Memory(*max(peaks, key=sum))
+    """The peak that the engine will find, without running it."""
+    return Memory(*Scales(job).peaks([plan])[0])
+
+
+class Scales:
+    """Weighs plans with the same sizes of axes, for a search to rule them out by."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._resident: dict[Hashable, tuple[int, ...]] = {}
+
+    def peaks(self, plans: Sequence[Parallelism]) -> list[tuple[int, ...]]:
+        """The fields of Memory, for plans that differ only in their stage of ZeRO."""
+        parts = self._job.parts(plans[0])
+        pipeline = self._job.pipeline(plans[0])
+        passing = list(zip(pipeline.kinds, _passing(parts, pipeline), strict=True))
+        peaks = []
+        for plan in plans:
+            by_stage = []
+            for stage, (activations, rest) in passing:
+                weights, gradients, optimizer, others = self._states(plan, parts, stage)
+                workspace = others + parts.buffers + rest
+                by_stage.append((weights, gradients, optimizer, activations, workspace))
+            peaks.append(max(by_stage, key=sum))
+        return peaks
+
+    def _states(self, plan: Parallelism, parts: Parts, stage: Stage) -> tuple[int, ...]:
+        """What is resident, less the layers' own buffers, which change with the microbatch."""
+        key = plan.zero, stage.counts
+        if key not in self._resident:
+            *states, buffers, overhead = resident(self._job, plan, parts, stage).values()
+            self._resident[key] = *states, buffers - parts.buffers + overhead
+        return self._resident[key]
 
 
 def _passing(parts: Parts, pipeline: Pipeline) -> list[list[int]]:
     """For each kind of stage, the activations and the other passing bytes at its peak."""
     changes = np.array([_changes(parts, contents) for contents in pipeline.contents], float)
-    by_pass = changes[pipeline.content_of].reshape(-1, 4)
-    steps = np.vstack([by_pass, np.zeros(4)])[pipeline.opening]
-    levels = steps[..., :2].cumsum(axis=1) + steps[..., 2:]
-    levels = levels.reshape(len(pipeline.kinds), -1, 2)
-    peaks = levels[np.arange(len(levels)), (levels[..., 0] + levels[..., 1]).argmax(axis=1)]
+    peaks = highest_levels(pipeline.opening, pipeline.content_of, changes)
     return [[int(activations), int(rest)] for activations, rest in peaks.tolist()]
 
 

@@ -34,7 +34,7 @@ class Standings(Sequence[Step]):
         self.contest = contest
 
     def __len__(self) -> int:
-        return len(self.contest.entries)
+        return len(self.contest.shortlist)
 
     @overload
     def __getitem__(self, key: int) -> Step: ...
@@ -72,7 +72,6 @@ class Ranking(Tabular, Sequence[Step]):
     _steps: Sequence[Step]
     closest: Step | None
     considered: int
-    _played: int
     interrupted: bool
 
     @property

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshsim.models.layers import BACKWARD, FORWARD, Part
+from meshsim.models.layers import BACKWARD, FORWARD, OF_INPUT, Part
 from meshsim.models.operations import OfWeights, Overlap, Pass, Transfer
 from meshsim.models.parallelism import Parallelism
 from meshsim.models.placement import Ranks
@@ -19,10 +19,19 @@ from meshsim.models.software import overlapped, slowest_pace
 from meshsim.support.caches import remember
 from meshsim.topology.network import Floats, Ints
 from meshsim.training.job import Job
-from meshsim.training.pipeline import Durations
+from meshsim.training.pipeline import Durations, Pipeline
 from meshsim.training.program import Program
 from meshsim.training.routes import Route, route_of
 from meshsim.workloads.pricing import interference
+
+ROUNDING = 1e-9  # times that differ by less than this share are equal
+
+
+def kernel_bound(job: Job, plan: Parallelism) -> float:
+    """The first bound: the kernels that must run one after another, with no transfers."""
+    pace = slowest_pace(job.software, plan.dp * plan.cp)
+    in_series = job.pipeline(plan).in_series @ job.compute_seconds(job.parts(plan))
+    return float(max(in_series)) * pace * (1 - ROUNDING)
 
 
 class _Times(NamedTuple):
@@ -55,6 +64,11 @@ class Screen:
         self._known: dict[tuple[int, bool], tuple[Pass, tuple[Floats, Floats]]] = {}
         self._by_parts: dict[tuple[Part, ...], _Times] = {}
 
+    def rough_bound(self, parts: tuple[Part, ...], pipeline: Pipeline) -> float:
+        """Of all orders: the parts that must run one after another, with their transfers."""
+        in_series = pipeline.in_series @ self._both_ways(parts)
+        return float(in_series.max(axis=0).min()) * (1 - ROUNDING)
+
     def bounds(self, program: Program, below: float | None = None) -> list[tuple[float, int]]:
         """(time, order), least first: for each order that may be `below`, or else be the best."""
         pipeline = program.pipeline
@@ -80,7 +94,7 @@ class Screen:
         return sorted(found)
 
     def _times(self, program: Program) -> _Times:
-        embedding, *layers, head = alone = [self._passes(part) for part in program.parts]
+        embedding, *layers, head = alone = self._alone(program.parts)
         send = self._transfer(program.send) if program.plan.pp > 1 else self._zeros
         held, lag = (0 * send, send) if "pp" in overlapped(program.software) else (send, 0 * send)
         steady = layers
@@ -93,11 +107,20 @@ class Screen:
                 steady = [self._passes(program.parts[1], trailing=True)]
         head_start = steady[0][BACKWARD] - layers[0][BACKWARD]
         rest = np.array([self._played(program.receive)[0], held, lag, head_start])
-        each = np.array(alone)
-        both_ways = each[:, FORWARD] + each[:, BACKWARD]
-        if each.shape[1] > 2:
-            both_ways = np.minimum(both_ways, each[:, FORWARD] + each[:, 2:].sum(axis=1))
-        return _Times(each, np.array([embedding, *steady, head]), both_ways, with_gradients, rest)
+        both_ways = self._both_ways(program.parts)
+        return _Times(alone, np.array([embedding, *steady, head]), both_ways, with_gradients, rest)
+
+    def _alone(self, parts: tuple[Part, ...]) -> Floats:
+        """By part and kind of pass."""
+        return remember(self._once, parts, lambda: np.array([self._passes(p) for p in parts]))
+
+    def _both_ways(self, parts: tuple[Part, ...]) -> Floats:
+        """By part: forward and backward, whether that is whole or split."""
+        alone = self._alone(parts)
+        backward = alone[:, BACKWARD]
+        if alone.shape[1] > OF_INPUT:
+            backward = np.minimum(backward, alone[:, OF_INPUT:].sum(axis=1))
+        return np.asarray(alone[:, FORWARD] + backward)
 
     def _with_gradients(self, layer: Part) -> Floats:
         """Under ZeRO 2 and 3, a layer's two passes and the time for its gradients to leave."""

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike, DTypeLike
 
 from meshsim.models import catalogue
-from meshsim.models.parallelism import changed_plan
+from meshsim.models.parallelism import Parallelism
 from meshsim.models.software import Software
 from meshsim.sweeps.running import run_all
 from meshsim.topology import Topology
-from meshsim.training.contest import Contest, Entry
+from meshsim.training.contest import Contest
 from meshsim.training.job import Job
-from meshsim.training.memory import screened_memory
-from meshsim.training.program import Program
+from meshsim.training.memory import Memory, Scales, screened_memory
 from meshsim.training.ranking import Ranking, Standings
-from meshsim.training.screening import Screen
+from meshsim.training.screening import kernel_bound
+from meshsim.training.shortlist import Entry, Shortlist
 from meshsim.training.space import Space, Split
-from meshsim.training.workload import operations_in
+from meshsim_kernels.garbage import collector_paused
 
 _MOST_TASKS = 64  # each carries the topology to its worker
 
@@ -28,7 +28,6 @@ class Findings(NamedTuple):
     fitting: list[Entry]
     closest: list[Entry]  # of each split in which nothing fits
     considered: int  # plans times orders
-    played: int  # how many of those had their pipeline screened
 
 
 def search(
@@ -55,7 +54,7 @@ def search(
         topology: The cluster.
         batch: The sequences of one step, on all devices together.
         seq: The tokens of each sequence.
-        executor: Screens the plans, as in `sweep`. None screens them in this thread.
+        executor: Finds the plans that fit, as in `sweep`. None does that in this thread.
         progress: Whether a long search shows how far it has come.
         software: The framework, as for `step`.
         dtype: That of the matmuls, as for `step`.
@@ -92,34 +91,39 @@ def search_in(space: Space, executor: Executor | None, progress: bool) -> Rankin
     found = [results[task] for task in sorted(results)]
     fitting = [entry for each in found for entry in each.fitting]
     misses = [] if fitting else [entry for each in found for entry in each.closest]
-    nearest = sorted(misses, key=lambda entry: (entry.memory.total, entry.bound))[:1]
+    least = min((entry.memory.total for entry in misses), default=0)
+    nearest = [entry for entry in misses if entry.memory.total == least]
     return Ranking(
         space.job,
-        Standings(Contest(space, fitting, progress)),
-        Contest(space, nearest, progress).at(0) if nearest else None,
+        Standings(Contest(Shortlist(space, fitting, progress))),
+        Contest(Shortlist(space, nearest, progress)).at(0) if nearest else None,
         sum(each.considered for each in found),
-        sum(each.played for each in found),
         interrupted,
     )
 
 
+@collector_paused()
 def _explore(space: Space, splits: Sequence[Split]) -> Findings:
+    """Find the plans that fit, and give each its first bound."""
+    job = space.job
     fitting: list[Entry] = []
     closest: list[Entry] = []
-    job = space.job
     considered = 0
-    played = 0
     for split in splits:
-        sized = [(plan, screened_memory(job, plan)) for plan in space.plans(split)]
-        fit = [(plan, memory) for plan, memory in sized if memory.total <= job.capacity]
-        screen = Screen(job, space.orders(split))
-        considered += len(sized) * len(screen.orders)
-        for plan, memory in fit or [min(sized, key=lambda each: each[1].total)]:
-            bounds = screen.bounds(program := Program(job, plan))
-            # In a tie, the order nearer to the default wins.
-            order = min(order for time, order in bounds if time <= bounds[0][0] * (1 + 1e-9))
-            ordered = changed_plan(plan, order=screen.orders[order].order)
-            entry = Entry(bounds[0][0], memory, ordered, operations_in(program))
-            (fitting if fit else closest).append(entry)
-            played += len(bounds)
-    return Findings(fitting, closest, considered, played)
+        scales = Scales(job)
+        fit: list[Entry] = []
+        misses: list[tuple[int, Parallelism]] = []
+        for family in space.families(split):
+            bound = None
+            for plan, peak in zip(family, scales.peaks(family), strict=True):
+                if sum(peak) <= job.capacity:
+                    bound = bound or kernel_bound(job, plan)
+                    fit.append(Entry(plan, Memory(*peak), bound))
+                else:
+                    misses.append((sum(peak), plan))
+        considered += (len(fit) + len(misses)) * len(space.orders_of_axes(split))
+        fitting += fit
+        if not fit:
+            _, plan = min(misses, key=lambda miss: miss[0])
+            closest.append(Entry(plan, screened_memory(job, plan), kernel_bound(job, plan)))
+    return Findings(fitting, closest, considered)

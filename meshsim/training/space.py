@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from meshsim.errors import ShardingError
 from meshsim.models.choices import ONE_VALUE, values_to_try
@@ -14,11 +14,15 @@ from meshsim.training import rules
 from meshsim.training.job import MAX_BATCH, Job
 
 # Unless asked to, a search takes cp past this only while each device keeps so many tokens.
-_SMALL_CP, _FEWEST_TOKENS = 8, 1024
+_SMALL_CP = 8
+_FEWEST_TOKENS = 1024
 _SMALL_TP = 8  # and tp past this only while each device has key-value heads of its own
 
 # A search plays thousands of pipelines, microbatch by microbatch.
 MAX_SEARCHED_BATCH = 2**18
+
+# Plans that differ only in their stage of ZeRO. They have the same kernels and activations.
+Family: TypeAlias = list[Parallelism]
 
 
 class Split(NamedTuple):
@@ -34,6 +38,10 @@ class Split(NamedTuple):
 
     def plan(self, **rest: Any) -> Parallelism:
         return Parallelism(**self._asdict(), **rest)
+
+
+def split_of(plan: Parallelism) -> Split:
+    return Split(plan.dp, plan.tp, plan.pp, plan.cp, plan.ep, plan.replicas, plan.expert_tp)
 
 
 class Space:
@@ -72,7 +80,8 @@ class Space:
             given.get("replicas", [1]),
             given.get("expert_tp", [1 if has_whole_experts else None]),
         )
-        found, refused = list[Split](), list[Parallelism]()
+        found: list[Split] = []
+        refused: list[Parallelism] = []
         for tp, pp, cp, *rest in sizes:
             dp, left = divmod(devices, tp * pp * cp)
             if left or dp not in given.get("dp", [dp]):
@@ -82,10 +91,10 @@ class Space:
                 split.plan(order=given.get("order", [AXES])[0])
             except ShardingError:
                 continue
-            if any(self.plans(split)):
+            if any(self.families(split)):
                 found.append(split)
             elif not found:
-                refused += itertools.islice(self._candidates(split), 1)
+                refused += next(self._candidates(split), [])[:1]
         if not found:
             raise ShardingError(
                 f"no plan uses all {devices:,} devices of {job.topology.name} for a batch of "
@@ -93,17 +102,22 @@ class Space:
             )
         return found
 
-    def plans(self, split: Split) -> Iterator[Parallelism]:
+    def families(self, split: Split) -> Iterator[Family]:
         """The valid plans with these sizes, each in the default order."""
-        if not rules.split_objection(self.job, split.plan()):
-            for plan in self._candidates(split):
-                if not (rules.choice_objection(self.job, plan) or self._refusal(plan)):
-                    yield plan
+        if rules.split_objection(self.job, split.plan()):
+            return
+        for family in self._candidates(split):
+            if rules.choice_objection(self.job, family[0]):  # ZeRO has no part in that
+                continue
+            if accepted := [plan for plan in family if not self._refusal(plan)]:
+                yield accepted
 
     def orders(self, split: Split) -> list[Parallelism]:
         """A plan with these sizes for each order of its axes, the default one first."""
-        orders = self._given.get("order") or itertools.permutations(split.plan().shape)
-        return [split.plan(order=order, zero=1) for order in orders]
+        return [split.plan(order=order, zero=1) for order in self.orders_of_axes(split)]
+
+    def orders_of_axes(self, split: Split) -> list[tuple[str, ...]]:
+        return self._given.get("order") or list(itertools.permutations(split.plan().shape))
 
     def _refusal(self, plan: Parallelism) -> str | None:
         for name, what in rules.refusals(self.job, plan):
@@ -111,7 +125,7 @@ class Space:
                 return f"{self.job.software.name} does not run {what}."
         return None
 
-    def _candidates(self, split: Split) -> Iterator[Parallelism]:
+    def _candidates(self, split: Split) -> Iterator[Family]:
         job = self.job
         given = self._given
         # The chunks must come out even, if the embedding and the head may each stand for a layer.
@@ -125,16 +139,17 @@ class Space:
         choices = {
             "microbatch": divisors(max(1, job.batch // split.dp)),
             "interleave": sorted({1, *even}) if split.pp > 1 else [1],
-            "zero": range(4) if split.dp * split.cp > 1 else [0],
             "recompute": ("none", "full") if is_futile else RECOMPUTE,
             "sequence_parallel": (False, True) if split.tp > 1 else [False],
         }
         options = {name: given.get(name, usual) for name, usual in choices.items()}
         options["schedule"] = schedules if split.pp > 1 else schedules[:1]
+        zeros = given.get("zero", range(4) if split.dp * split.cp > 1 else [0])
+        zeros = [zero for zero in zeros if zero or split.replicas == 1]
         for values in itertools.product(*options.values()):
             plan = changed_plan(plain, **dict(zip(options, values, strict=True)))
-            if (plan.pp > 1 or plan.interleave == 1) and (plan.zero or plan.replicas == 1):
-                yield plan
+            if zeros and (plan.pp > 1 or plan.interleave == 1):
+                yield [changed_plan(plan, zero=zero) for zero in zeros]
 
     def _nearest_miss(self, refused: Sequence[Parallelism]) -> str:
         """If a larger batch would make some plan valid, that is the one to tell of."""

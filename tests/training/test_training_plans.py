@@ -221,7 +221,7 @@ def test_a_search_leaves_out_what_the_software_refuses():
     def plans(software, **given):
         fixed = {"microbatch": 1, "recompute": "none", "cp": 1, "pp": 1, "ep": [1, 8]}
         found = search(EXPERTS, ms.hardware("dgx-h100"), 8, 512, software=software, **fixed | given)
-        return [entry.plan for entry in found._steps.contest.entries]
+        return [entry.plan for entry in found._steps.contest.shortlist.entries]
 
     assert {p.sequence_parallel for p in plans(None) if p.tp > 1} == {True}
     assert {p.sequence_parallel for p in plans(Software(follows=None), tp=2)} == {True, False}
