@@ -10,10 +10,10 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from meshsim.models.parallelism import changed_plan
+from meshsim.models.parallelism import Parallelism, changed_plan
 from meshsim.training.program import Program
 from meshsim.training.screening import ROUNDING
-from meshsim.training.shortlist import Entry, Shortlist
+from meshsim.training.shortlist import Shortlist
 from meshsim.training.space import Split, split_of
 from meshsim.training.steps import Step, step_of
 from meshsim.training.workload import operations_in
@@ -34,9 +34,13 @@ class Contest:
 
     def __init__(self, shortlist: Shortlist) -> None:
         self.shortlist = shortlist
+        is_few = len(shortlist) <= _FEW
+        self._worth_trying = ROUNDING if is_few else _WORTH_TRYING
+        self._apart = ROUNDING if is_few else _APART
         self._finalists: set[int] = set()  # those found so far. All plans go by their numbers.
         self._budget = _BUDGET
-        self._played: dict[int, Step] = {}
+        self._played: dict[int, Step] = {}  # each in the best order that has been tried
+        self._untried: dict[int, list[tuple[float, Parallelism]]] = {}  # with bounds, least first
         self._entered = 0  # how many of the shortlist are waiting or ranked
         self._waiting: list[tuple[float, int, int]] = []  # a heap of time, memory and place
         self._ranked: list[int] = []
@@ -44,22 +48,16 @@ class Contest:
     def at(self, place: int) -> Step:
         """Past the finalists, plans follow in the order of their bounds, and are timed if asked."""
         self._play_up_to(place)
-        shortlist = self.shortlist
         while place >= len(self._ranked):
             if self._waiting and self._waiting[0][0] < self._next_bound() * (1 - ROUNDING):
-                self._ranked.append(shortlist.at(heapq.heappop(self._waiting)[-1]))
-                continue
-            number = self._enrol(self._entered)
-            if number in self._finalists:
-                heapq.heappush(self._waiting, (*_merit(self._step(number)), self._entered))
+                self._rank_the_leader()
             else:
-                self._ranked.append(number)
-            self._entered += 1
+                self._enter_the_next()
         number = self._ranked[place]
         if number in self._finalists:
-            return self._played[number]
-        plan, memory, bound, _ = shortlist.entries[number]
-        return Step._untimed(plan, bound, memory, shortlist.job)
+            return self._step(number)
+        plan, memory, bound, _ = self.shortlist.entries[number]
+        return Step._untimed(plan, bound, memory, self.shortlist.job)
 
     def front(self) -> list[Step]:
         """A plan is played only if no smaller one is known to be as quick as its bound."""
@@ -94,14 +92,37 @@ class Contest:
     def points(self) -> list[tuple[int, float]]:
         """The memory of every plan, and its time or, if it has not been played, its bound."""
         self.shortlist.screen_all()
-        if len(self.shortlist) <= _FEW:
-            self._play_up_to(len(self.shortlist))
+        if 0 < len(self.shortlist) <= _FEW:
+            self._find_finalists(_FEW)
+            self.shortlist.run([partial(self._step, n) for n in self._finalists], "timing plans")
         times = {number: step.time for number, step in self._played.items()}
         points = [
             (entry.memory.total, times.get(number, entry.bound))
             for number, entry in enumerate(self.shortlist.entries)
         ]
         return sorted(points, key=lambda point: point[::-1])
+
+    def _enter_the_next(self) -> None:
+        """A finalist waits with its time or, if that is less, the bound of an untried order."""
+        number = self._enrol(self._entered)
+        if number in self._finalists:
+            time, memory = _merit(self._first_step(number))
+            least = min([time, *(bound for bound, _ in self._untried.get(number, []))])
+            heapq.heappush(self._waiting, (least, memory, self._entered))
+        else:
+            self._ranked.append(number)
+        self._entered += 1
+
+    def _rank_the_leader(self) -> None:
+        """Unless its other orders, now that they are tried, are not as quick as their bounds."""
+        least, _, place = self._waiting[0]
+        number = self.shortlist.at(place)
+        step = self._step(number)
+        if step.time > least:
+            heapq.heapreplace(self._waiting, (*_merit(step), place))
+        else:
+            heapq.heappop(self._waiting)
+            self._ranked.append(number)
 
     def _next_bound(self) -> float:
         """No plan that is still to enter can beat this."""
@@ -123,8 +144,8 @@ class Contest:
             if self._budget > 0:
                 self._enrol(place)
 
-        places = range(len(self._finalists), min(most, _BUDGET // _OVERHEAD))
-        if len(places) > 1 and self._budget > 0:
+        places = range(len(self._finalists), min(most, len(self.shortlist), _BUDGET // _OVERHEAD))
+        if places and self._budget > 0:
             self.shortlist.run([partial(find, place) for place in places], "screening plans")
 
     def _play_up_to(self, count: int) -> None:
@@ -134,32 +155,41 @@ class Contest:
         self._find_finalists(count)
         places = range(self._entered, min(count, len(self._finalists)))
         if len(places) > 1:
-            calls = [partial(self._step, self.shortlist.at(place)) for place in places]
+            calls = [partial(self._first_step, self.shortlist.at(place)) for place in places]
             self.shortlist.run(calls, "timing plans")
 
     def _step(self, number: int) -> Step:
+        """In the best order of its axes."""
+        best = self._first_step(number)
+        for bound, plan in self._untried.get(number, []):
+            if bound < best.time * (1 - self._worth_trying):
+                tried = step_of(self.shortlist.job, plan)
+                if tried.time < best.time * (1 - ROUNDING):
+                    best = tried
+        self._played[number] = best
+        self._untried.pop(number, None)
+        return best
+
+    def _first_step(self, number: int) -> Step:
+        """In the order that the screen likes best, unless others have been tried already."""
         if number not in self._played:
-            entry = self.shortlist.entries[number]
-            step = step_of(self.shortlist.job, entry.plan)
+            step = step_of(self.shortlist.job, self.shortlist.entries[number].plan)
             if number in self._finalists:
-                step = self._reordered(step, entry)
+                self._untried[number] = self._other_orders(number, step.time)
             self._played[number] = step
         return self._played[number]
 
-    def _reordered(self, best: Step, entry: Entry) -> Step:
-        """In the best order of its axes. Orders that the screen cannot tell apart count as one."""
-        job = self.shortlist.job
-        plan, _, bound, _ = entry
+    def _other_orders(self, number: int, to_beat: float) -> list[tuple[float, Parallelism]]:
+        """Those that are worth trying. Orders that the screen cannot tell apart count as one."""
+        plan, _, last, _ = self.shortlist.entries[number]
         screen = self.shortlist.screen_for(plan)
-        is_few = len(self.shortlist) <= _FEW
-        below, apart = (ROUNDING, ROUNDING) if is_few else (_WORTH_TRYING, _APART)
-        for other, order in screen.bounds(Program(job, plan), best.time * (1 - below)):
-            if bound * (1 + apart) < other < best.time * (1 - below):
-                bound = other
-                tried = step_of(job, changed_plan(plan, order=screen.orders[order].order))
-                if tried.time < best.time * (1 - ROUNDING):
-                    best = tried
-        return best
+        limit = to_beat * (1 - self._worth_trying)
+        others = []
+        for bound, order in screen.bounds(Program(self.shortlist.job, plan), limit):
+            if last * (1 + self._apart) < bound < limit:
+                others.append((bound, changed_plan(plan, order=screen.orders[order].order)))
+                last = bound
+        return others
 
 
 def _merit(step: Step) -> tuple[float, int]:

@@ -7,7 +7,7 @@ import numpy as np
 from meshsim.errors import DeadlockError, WorkloadError, name_ranks
 from meshsim.topology.network import Floats, Ints
 from meshsim.workloads.actions import Communicate, Compute, Delay, Hold
-from meshsim.workloads.indices import numbered, offsets, runs
+from meshsim.workloads.indices import numbered, offsets, runs, sorting
 from meshsim.workloads.links import without_slack
 from meshsim.workloads.pricing import Priced
 from meshsim.workloads.program import MAX_OPERATIONS
@@ -78,7 +78,7 @@ class Run:
         team = self.priced.costs.team[self.job]
         counts = np.diff(symmetry.kind_starts)[team]
         kinds = symmetry.team_kinds[runs(symmetry.kind_starts[team], counts)]
-        tasks = np.repeat(np.arange(len(team)), counts)[np.argsort(kinds, kind="stable")]
+        tasks = np.repeat(np.arange(len(team)), counts)[sorting(kinds, symmetry.kinds)]
         return tasks, offsets(np.bincount(kinds, minlength=symmetry.kinds))
 
     def groups(self, team: int) -> Ints:

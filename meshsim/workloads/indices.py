@@ -53,9 +53,12 @@ def alike(*columns: Ints) -> list[Ints]:
     """
     which = _numbered_together(columns)
     counts = np.bincount(which)
-    # NumPy sorts narrow integers in linear time.
-    order = np.argsort(which.astype(np.min_scalar_type(len(counts))), kind="stable")
-    return np.split(order, np.cumsum(counts))[:-1]
+    return np.split(sorting(which, len(counts)), np.cumsum(counts))[:-1]
+
+
+def sorting(values: Ints, limit: int) -> Ints:
+    """The stable order of values from 0 to `limit`. NumPy sorts narrow integers in linear time."""
+    return np.argsort(values.astype(np.min_scalar_type(limit)), kind="stable")
 
 
 def first_alike(*columns: Ints) -> Ints:
