@@ -21,21 +21,24 @@ def measure(model: str, nodes: int, batch: int) -> None:
     cluster = ms.hardware("dgx-h100", nodes)  # new, so that no route is known yet
     found = search(model, cluster, batch, SEQ, progress=False)
     elapsed = time.perf_counter() - start
-    print(f"{model} on {cluster.size:,} devices: screened in {elapsed:.1f} s")
-    counts = {
-        "plans and orders considered": found.considered,
-        "of those, screened pass by pass": found._played,
-        "plans that fit, each in its best order": len(found),
-    }
-    for what, count in counts.items():
-        print(f"  {what:<40}{count:>9,}{count / elapsed:>9,.0f} a second")
+    print(f"{model} on {cluster.size:,} devices: {found.considered:,} plans and orders")
+    print(f"  the {len(found):,} plans that fit are known in {elapsed:.1f} s")
     best = seconds(lambda: found[0])
-    print(f"  the engine then finds the best in {best:.1f} s")
+    print(f"  the best in {best:.1f} s more")
     print(f"  the best 20 in {seconds(lambda: found[:20]):.1f} s more")
     print(f"  and the front in {seconds(lambda: found.front):.1f} s more")
 
+    # A plot of all plans needs the last bound of each.
+    start = time.perf_counter()
+    again = search(model, ms.hardware("dgx-h100", nodes), batch, SEQ, progress=False)
+    shortlist = again._steps.contest.shortlist
+    shortlist.screen_all()
+    screening = time.perf_counter() - start
+    rate = shortlist.played / screening
+    print(f"  to screen them all takes {screening:.1f} s: {rate:,.0f} a second, pass by pass")
+
     # The loop finds the routes already known, and is spared the plans that do not fit.
-    sample = random.Random(0).sample(found._steps.contest.entries, 8)
+    sample = random.Random(0).sample(shortlist.entries, 8)
     plans = [
         dataclasses.replace(each.plan, order=order)
         for each in sample
@@ -44,7 +47,7 @@ def measure(model: str, nodes: int, batch: int) -> None:
     looped = seconds(lambda: [step(model, plan, cluster, batch, SEQ) for plan in plans])
     ratio = looped / len(sample) * len(found) / (elapsed + best)
     print(f"  a loop over step: {len(plans) / looped:,.0f} a second, {ratio:,.0f}x slower in all")
-    verdict("  Screened, over Calculon's rate", found._played / elapsed / CALCULON, 10)
+    verdict("  Screened, over Calculon's rate", rate / CALCULON, 10)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import numpy as np
 
 from meshsim_kernels.jit import Floats, Ints, kernel
 
+KINDS = 4  # of pass. A pass is known by the number chunk * KINDS + kind.
+
 
 @kernel
 def play_passes(
@@ -23,14 +25,16 @@ def play_passes(
     """
     stages, longest = passes.shape
     arrivals = np.empty((gives.max() + 1, microbatches))
-    given, taken = np.zeros(len(arrivals), np.int64), np.zeros(len(arrivals), np.int64)
+    given = np.zeros(len(arrivals), np.int64)
+    taken = np.zeros(len(arrivals), np.int64)
     done = np.zeros(stages, np.int64)
     clocks = np.zeros(stages)
     moved = True
     while moved:
         moved = False
         for stage in range(stages):
-            turn, clock = done[stage], clocks[stage]
+            turn = done[stage]
+            clock = clocks[stage]
             while turn < longest and passes[stage, turn] >= 0:
                 each = passes[stage, turn]
                 queue = takes[each]
@@ -46,7 +50,7 @@ def play_passes(
                     given[queue] += 1
                 if ends.size:
                     ends[stage, turn] = clock
-                turn = turn + 1
+                turn += 1
                 moved = True
             done[stage] = turn
             clocks[stage] = clock
@@ -60,18 +64,20 @@ def highest_levels(passes: Ints, content_of: Ints, changes: Floats) -> Floats:
     `changes[content_of[chunk], kind]` has what a pass adds to each amount, and then how far above
     its end each was at the pass's own peak.
     """
-    kinds = changes.shape[1]
     highest = np.full((len(passes) // 2, 2), -1.0)
     for row in range(len(passes)):
-        best = highest[row // 2]
+        pair = row // 2
         first = second = 0.0
-        for each in passes[row]:
-            if each < 0:
+        for turn in range(passes.shape[1]):
+            if passes[row, turn] < 0:
                 break
-            change = changes[content_of[each // kinds], each % kinds]
-            first += change[0]
-            second += change[1]
-            if first + change[2] + second + change[3] > best[0] + best[1]:
-                best[0] = first + change[2]
-                best[1] = second + change[3]
+            chunk, kind = divmod(passes[row, turn], KINDS)
+            content = content_of[chunk]
+            first += changes[content, kind, 0]
+            second += changes[content, kind, 1]
+            first_peak = first + changes[content, kind, 2]
+            second_peak = second + changes[content, kind, 3]
+            if first_peak + second_peak > highest[pair, 0] + highest[pair, 1]:
+                highest[pair, 0] = first_peak
+                highest[pair, 1] = second_peak
     return highest

@@ -11,8 +11,8 @@ from meshsim.models.layers import BACKWARD, FORWARD, OF_INPUT, OF_WEIGHTS
 from meshsim.models.transformer import deal_layers
 from meshsim.support.caches import remember
 from meshsim.topology.network import Floats, Ints
-from meshsim.training.schedules import KINDS, SCHEDULES
-from meshsim_kernels.pipeline import play_passes
+from meshsim.training.schedules import SCHEDULES
+from meshsim_kernels.pipeline import KINDS, play_passes
 
 MAX_PASSES = 2**24
 

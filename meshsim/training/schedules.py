@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from meshsim.models.layers import BACKWARD, FORWARD, OF_INPUT, OF_WEIGHTS
-
-KINDS = 4
+from meshsim_kernels.pipeline import KINDS
 
 Passes: TypeAlias = list[int]  # each is chunk * KINDS + kind, since a search lists millions
 Schedule: TypeAlias = Callable[[int, int, int, int], Passes]

@@ -1,4 +1,8 @@
-"""`search`: every valid plan, priced in its best order of axes."""
+"""`search`: every valid plan, priced in its best order of axes.
+
+`space` lists the plans, and this file keeps those that fit. As results are asked for, `shortlist`
+puts them in the order of times that they cannot beat, and `contest` has the engine time the first.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -78,10 +82,14 @@ def search(
         (4, True)
     """
     job = Job(catalogue.model(model), topology, batch, seq, software, dtype, ranks, imbalance)
-    return search_in(Space(job, given, chosen=software is not None), executor, progress)
+    space = Space(job, given, chosen=software is not None)
+    if executor is not None:  # whose forked workers would never start their collectors again
+        return _ranking(space, executor, progress)
+    with collector_paused():
+        return _ranking(space, None, progress)
 
 
-def search_in(space: Space, executor: Executor | None, progress: bool) -> Ranking:
+def _ranking(space: Space, executor: Executor | None, progress: bool) -> Ranking:
     splits = space.splits()
     size = -(-len(splits) // _MOST_TASKS)
     tasks = [partial(_explore, space, splits[i : i + size]) for i in range(0, len(splits), size)]
@@ -102,7 +110,6 @@ def search_in(space: Space, executor: Executor | None, progress: bool) -> Rankin
     )
 
 
-@collector_paused()
 def _explore(space: Space, splits: Sequence[Split]) -> Findings:
     """Find the plans that fit, and give each its first bound."""
     job = space.job

@@ -15,11 +15,11 @@ from meshsim.models.writing import Line, Sheet
 from meshsim.topology.network import Ints
 from meshsim.training.memory import held_as, resident
 from meshsim.training.program import Bucket, Program
-from meshsim.training.schedules import KINDS
 from meshsim.workloads.actions import COMPUTE_STREAM, DELAY, HOLD, Repeat
 from meshsim.workloads.indices import offsets
 from meshsim.workloads.program import Block
 from meshsim.workloads.workload import Workload
+from meshsim_kernels.pipeline import KINDS
 
 _NAMES = ("forward", "backward", "backward for the input", "backward for the weights")
 

@@ -15,7 +15,7 @@ from meshsim.topology import DeviceType
 from meshsim.training import Parallelism, Software, Transformer, model, step
 from meshsim.training.memory import screened_memory
 from meshsim.training.program import Program
-from meshsim.training.screening import Screen
+from meshsim.training.screening import Screen, kernel_bound
 
 GPT3 = model("gpt3-175b")
 SMALL = Transformer(10, 1024, 8, vocab=4096)
@@ -268,7 +268,15 @@ def test_the_trace_the_breakdown_and_the_time_agree(plan, tied, software):
     assert trace.time == found.time == ms.predict(trace.workload, found.mesh).time
     assert trace.peak_memory == found.memory.total == screened_memory(found._job, plan).total
     screen = Screen(found._job, [plan])
-    assert 0.6 * found.time < screen.bounds(Program(found._job, plan))[0][0] <= found.time + 1e-12
+    program = Program(found._job, plan)
+    bounds = [
+        kernel_bound(found._job, plan),
+        screen.rough_bound(program.model_parts.plain, program.pipeline),
+        screen.rough_bound(program.parts, program.pipeline),
+        screen.bounds(program)[0][0],
+    ]
+    assert all(a <= b * (1 + 1e-12) for a, b in itertools.pairwise([*bounds, found.time]))
+    assert bounds[-1] > 0.6 * found.time
     if plan.schedule in ("1f1b", "gpipe"):
         assert (found.breakdown["bubble"] > 0) == (plan.pp > 1)
     for axis in ("tp", "cp", "ep", "pp"):
