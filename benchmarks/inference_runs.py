@@ -15,7 +15,7 @@ from scipy.optimize import least_squares
 import meshsim as ms
 from meshsim.inference import Parallelism, Serving, Software, serve
 from meshsim.inference.pool import Pool
-from meshsim.inference.steady import Figures, Loop
+from meshsim.inference.steady import ClosedLoop, Figures
 
 STATIC = ("argonne", "amd_vllm")  # one batch from end to end: never fitted
 ENGINES = {"trtllm": "trtllm", "tensorrt-llm": "trtllm", "vllm": "vllm", "sglang": "sglang"}
@@ -95,7 +95,7 @@ def figures(run: Run, software: Software) -> Figures:
     service = dataclasses.replace(known.service, software=software)
     vars(service)["allocation"] = known.service.allocation
     pool = Pool(service, known.plan, known.ranks.allocation)
-    return Loop(pool, run.serving.concurrency).screened()
+    return ClosedLoop(pool, run.serving.concurrency).screened()
 
 
 def _fit(runs: Sequence[Run], software: Software, constants: Mapping, what: str) -> Software:

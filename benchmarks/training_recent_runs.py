@@ -12,7 +12,7 @@ import meshsim as ms
 from meshsim.training import Parallelism, Software, Step, Transformer, rules, step
 from meshsim.training.job import Job
 from meshsim.training.memory import screened_memory
-from meshsim.training.program import Program
+from meshsim.training.program import StepProgram
 from meshsim.training.screening import Screen
 
 GRAND_TETON = Path(__file__).with_name("grand-teton.yaml")
@@ -138,7 +138,7 @@ def predict(run: Run) -> Step:
 def screened(run: Run, constants: Constants) -> float:
     """The search's bound on the time. It is quick, and follows the engine's as constants change."""
     job = _job(run, constants)
-    return Screen(job, [run.plan]).bounds(Program(job, run.plan))[0][0]
+    return Screen(job, [run.plan]).bounds(StepProgram(job, run.plan))[0][0]
 
 
 def memory(run: Run, constants: Constants) -> int:

@@ -14,7 +14,7 @@ from scipy.optimize import minimize
 import meshsim as ms
 from meshsim.training import Parallelism, Software, Step, Transformer, search, step
 from meshsim.training.job import Job
-from meshsim.training.program import Program
+from meshsim.training.program import StepProgram
 from meshsim.training.screening import Screen
 
 MEGATRON_VOCAB = 51200  # where a GPT run gives none
@@ -120,7 +120,7 @@ def screened(run: Run, constants: Constants) -> float:
     plan, (device, software) = predict(run, START).plan, _with(run, constants)
     job = Job(run.model, run.topology, run.batch, run.seq, software)
     job.device, job.routes = device, _ROUTES[run]
-    return Screen(job, [plan]).bounds(Program(job, plan))[0][0]
+    return Screen(job, [plan]).bounds(StepProgram(job, plan))[0][0]
 
 
 def fit(runs: Sequence[Run]) -> Constants:

@@ -21,7 +21,7 @@ _KINDS = ("link", "pcie", "network")  # a library tells no others apart
 _SHARED = ("collective", "kinds", "chunks", "busiest")
 
 
-class Batch(NamedTuple):
+class Stacked(NamedTuple):
     """Candidates of one collective and protocol. Each figure of `summary` has an entry for each."""
 
     protocol: str | None
@@ -30,17 +30,17 @@ class Batch(NamedTuple):
     option: Ints  # in order; an option is one algorithm under one protocol, with all its cuts
     row: Ints  # the measurement
 
-    def take(self, which: Ints) -> "Batch":
+    def take(self, which: Ints) -> "Stacked":
         own = (each.name for each in fields(ScheduleSummary) if each.name not in _SHARED)
         figures = {name: getattr(self.summary, name)[which] for name in own}
         rest = (self.sizes[which], self.option[which], self.row[which])
-        return Batch(self.protocol, replace(self.summary, **figures), *rest)
+        return Stacked(self.protocol, replace(self.summary, **figures), *rest)
 
 
 class Candidates(NamedTuple):
     library: str
     measurements: Sequence[Measurement]
-    batches: list[Batch]
+    batches: list[Stacked]
     first_alike: Ints  # by measurement, the first one of the same run and size
 
     def of_rows(self, rows: Ints) -> "Candidates":
@@ -50,7 +50,7 @@ class Candidates(NamedTuple):
         measurements = [self.measurements[row] for row in rows]
         return Candidates(self.library, measurements, batches, np.arange(len(rows)))
 
-    def _times(self, batch: Batch, values: Mapping[str, Any]) -> Floats:
+    def _times(self, batch: Stacked, values: Mapping[str, Any]) -> Floats:
         own = {name: v[..., batch.row] if np.ndim(v) else v for name, v in values.items()}
         overheads = library_overheads.overheads(
             with_held(self.library, own), batch.summary, batch.protocol
@@ -110,7 +110,7 @@ def candidates_for(library: str, runs: Iterable[tuple[Placement, Measurement]]) 
 
 def _batch(
     protocol: str | None, width: int, listed: list[tuple[ScheduleSummary, Ints]], sizes: Floats
-) -> Batch:
+) -> Stacked:
     """A candidate for each row and cut. Loads are padded to `width` sets of steps."""
     columns: dict[str, list[Any]] = collections.defaultdict(list)
     for summary, rows in listed:
@@ -129,4 +129,4 @@ def _batch(
     joined: dict[str, Any] = {name: np.concatenate(parts) for name, parts in columns.items()}
     row = joined.pop("row")
     option = np.cumsum(joined.pop("cut") == 0)
-    return Batch(protocol, replace(summary, kinds=_KINDS, **joined), sizes[row], option, row)
+    return Stacked(protocol, replace(summary, kinds=_KINDS, **joined), sizes[row], option, row)

@@ -25,4 +25,6 @@ def offered(library: str, goal: Goal, placement: Placement) -> tuple[str, ...]:
         # NCCL's PAT is a Bruck exchange, and needs one rank a host.
         return ("ring", "bruck") if 2 < hosts == goal.ranks else ("ring",)
     names = ["ring", "double_binary_tree"] if hosts != 1 else ["ring"]
-    return (*names, *("in_switch", "in_switch_tree") * (goal.ranks >= _FEWEST_IN_SWITCH))
+    if goal.ranks >= _FEWEST_IN_SWITCH:
+        names += ["in_switch", "in_switch_tree"]
+    return tuple(names)

@@ -164,10 +164,12 @@ class Estimate:
         )
 
     def _facts(self) -> list[tuple[str, str]]:
-        low, high = map(format_time, self.interval)
+        times = [("predicted time", f"{format_time(self.time)}, by {label_of(self)}")]
+        if self._placement.topology.calibration:
+            low, high = map(format_time, self.interval)
+            times.append(("80% of runs", f"{low} to {high}"))
         return [
-            ("predicted time", f"{format_time(self.time)}, by {label_of(self)}"),
-            *[("80% of runs", f"{low} to {high}")] * bool(self._placement.topology.calibration),
+            *times,
             ("latency term", format_time(self.latency_term)),
             ("bandwidth term", format_time(self.bandwidth_term)),
             ("algbw, busbw", f"{format_bandwidth(self.algbw)}, {format_bandwidth(self.busbw)}"),
@@ -283,7 +285,7 @@ def best_built_in(goal: Goal, nbytes: int, placement: Placement) -> Estimate:
 def cheapest_for_each(offered: Alternatives, sizes: Floats) -> tuple[Ints, Ints, Floats, Floats]:
     """As `cheapest`, by size: the option, the cut, the time, and the part of that on the links."""
     times = np.full(len(sizes), np.inf)
-    (chosen, cuts) = np.zeros((2, len(sizes)), np.int64)
+    chosen, cuts = np.zeros((2, len(sizes)), np.int64)
     # Times grow with the size. So to win between two marks, a cut must be quicker at the first than
     # the best is at the second.
     low = sizes.min() + 1

@@ -64,5 +64,6 @@ def _doubt(known: Calibration, goal: Goal, placement: Placement, algorithm: str)
     collective = "send_recv" if goal.collective == "permute" else goal.collective
     published = shipped()["measured"][reach(placement)] if known.library == "nccl" else ()
     if goal.collective not in own and collective not in (*own, *published):
-        return f"none is of {goal.collective}" + " across nodes" * (fewest > 1)
+        where = " across nodes" if fewest > 1 else ""
+        return f"none is of {goal.collective}{where}"
     return None

@@ -83,7 +83,8 @@ def _handshake(p: Values, summary: ScheduleSummary) -> Any:
 def _collective(p: Values, summary: ScheduleSummary, protocol: str) -> Overheads:
     name = protocol.lower()
     remote = summary.remote_hops > 0
-    in_switch, by_ranks = summary.switch_ports > 0, summary.switch_ports == 0
+    in_switch = summary.switch_ports > 0
+    by_ranks = summary.switch_ports == 0
     # A rank that adds up two streams is slower than one that adds one, and a third slows it again.
     merges = by_ranks & (summary.fan_in > 1)
     forks = summary.fan_in > 1 + by_ranks

@@ -26,9 +26,8 @@ class Overheads:
     storing_ramp: Any = 0.0  # more of it, which fades past `ramp_bytes`, as chunks stop growing
     ramp_bytes: Any = np.inf
     copy: Any = 0.0  # seconds for each byte of the row, spent on a rank's own part
-    overlap: Any = (
-        1.0  # hops that take H, beside a transfer that takes T, take the p-norm of the two
-    )
+    # Hops that take H, beside a transfer that takes T, take this p-norm of the two.
+    overlap: Any = 1.0
 
 
 class Price:

@@ -56,7 +56,8 @@ def routed_steps(schedule: Schedule, placement: Placement) -> tuple[list[Routed]
 def summarise(schedule: Schedule, placement: Placement) -> ScheduleSummary:
     steps, waits = routed_steps(schedule, placement)
     chunks = PIPELINE_CHUNKS if is_cut_to_suit(schedule) and steps else None
-    kinds = len(kind_names := network_of(placement.topology).kind_names or ("link",))
+    kind_names = network_of(placement.topology).kind_names or ("link",)
+    kinds = len(kind_names)
     cuts = 1 if chunks is None else len(chunks)
     rows: list[list[Floats]] = [[np.zeros((1, kinds))] for _ in range(cuts)]
     heaviest = np.zeros(kinds)

@@ -19,7 +19,8 @@ from meshsim.topology.network import Floats, Ints
 _NOISE_SMALL, _NOISE_LARGE = 0.08, 0.025
 _NOISE_ACROSS_NODES = 1.3  # times that
 # The rows of one source err together, so each counts for less if it has more than this many.
-_ROWS_A_SOURCE, _MOST_WEIGHT = 60, 3
+_ROWS_A_SOURCE = 60
+_MOST_WEIGHT = 3
 # Taking the fastest protocol has kinks that trap a fit, so it starts with a smooth minimum, and a
 # loss that is less ready to call a row an outlier. Each stage is (sharpness, outlier threshold).
 # Smoothing can mislead too, so the fit is also tried from each later stage.

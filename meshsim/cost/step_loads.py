@@ -50,7 +50,8 @@ def listed_pairs(step: Step) -> Ints:
 
 def routed(step: Step, endpoints: Ints, placement: Placement) -> Routed:
     """Patterns recur, within an algorithm and between them, so each is routed only once."""
-    pattern, count = step.sends[0].pattern, step.sends[0].count
+    pattern = step.sends[0].pattern
+    count = step.sends[0].count
     if isinstance(pattern, AllPairs) and len(pattern) * len(endpoints) > (
         MAX_LISTED_SHIFTS if pattern.shift_by_shift else FEW_PAIRS
     ):

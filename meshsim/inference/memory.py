@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from meshsim.compute.dtypes import BITS
 from meshsim.inference.service import Service
 from meshsim.models.amounts import Amounts
-from meshsim.models.blocks import Experts, LatentAttention, Layer, LinearAttention
+from meshsim.models.attention_blocks import LatentAttention, LinearAttention
+from meshsim.models.blocks import Experts, Layer
 from meshsim.models.operations import FLOAT, HALF
 from meshsim.models.parallelism import Parallelism, expert_tp_of
 from meshsim.models.transformer import dense_parameters, distinct_layers, expert_parameters
@@ -43,11 +44,14 @@ def weight_bytes(service: Service, plan: Parallelism, layer: Layer) -> int:
     model = service.model
     mlp = layer.mlp
     matrices = layer.attention.matrices(model.hidden, plan.tp)
-    matrices += mlp.matrices(model.hidden, plan.tp)[isinstance(mlp, Experts) :]
+    routed = 0
+    if isinstance(mlp, Experts):
+        _router, *shared = mlp.matrices(model.hidden, plan.tp)
+        matrices += tuple(shared)
+        routed = mlp.count // plan.ep * expert_parameters(model, layer, expert_tp_of(plan))
+    else:
+        matrices += mlp.matrices(model.hidden, plan.tp)
     dense = sum(each.inputs * each.outputs for each in matrices)
-    routed = (
-        getattr(mlp, "count", 0) // plan.ep * expert_parameters(model, layer, expert_tp_of(plan))
-    )
     narrow = dense * _itemsize(service.dense_dtype) + routed * _itemsize(service.dtype)
     return math.ceil(narrow) + HALF * (dense_parameters(model, layer, plan.tp) - dense)
 

@@ -9,15 +9,9 @@ from meshsim.compute.dtypes import BITS, rate_of
 from meshsim.compute.kernels import Kernel
 from meshsim.inference.service import Service
 from meshsim.models.attention import chunk_products
-from meshsim.models.blocks import (
-    MLP,
-    Experts,
-    GroupedAttention,
-    LatentAttention,
-    Layer,
-    LinearAttention,
-    Matrix,
-)
+from meshsim.models.attention_blocks import GroupedAttention, LatentAttention, LinearAttention
+from meshsim.models.blocks import MLP, Experts, Layer
+from meshsim.models.matrices import Matrix
 from meshsim.models.operations import FLOAT, HALF, Transfer
 from meshsim.models.parallelism import Parallelism, expert_tp_of
 
@@ -97,9 +91,8 @@ class Forward:
         yield self._moving((HALF + FLOAT) * requests * words * self._plan.tp)  # sampling
 
     def _moving(self, nbytes: float) -> PricedKernel:
-        return PricedKernel(
-            MemoryBound(round(nbytes * self._software.elementwise_traffic)), "overhead"
-        )
+        moved = nbytes * self._software.elementwise_traffic
+        return PricedKernel(MemoryBound(round(moved)), "overhead")
 
     def _linear(self, matrix: Matrix, rows: int, dtype: str, experts: int = 0) -> Items:
         """`rows` for each of so many `experts`, or for a dense matrix."""
@@ -108,9 +101,8 @@ class Forward:
         is_native = BITS[dtype] < 16 and rate_of(dtype, device).dtype == dtype
         if is_native:
             moved = copies * rows * matrix.inputs * (HALF + BITS[dtype] / 8)
-            yield PricedKernel(
-                MemoryBound(round(moved * self._software.quantising_traffic)), "overhead"
-            )
+            cast = MemoryBound(round(moved * self._software.quantising_traffic))
+            yield PricedKernel(cast, "overhead")
         elif BITS[dtype] < 16:  # only the weights are narrow, which helps while reading them limits
             ridge = rate_of("bfloat16", device).peak / (device.memory_bandwidth or math.inf)
             dtype = dtype if rows < ridge else "bfloat16"
@@ -123,20 +115,21 @@ class Forward:
     ) -> PricedKernel:
         requests, new, context, _ = self._batch
         dtype = self._service.kv_dtype
-        return PricedKernel(
-            Attention(requests, heads, new, width, kv_heads, context, True, window, dtype), "cache"
-        )
+        kernel = Attention(requests, heads, new, width, kv_heads, context, True, window, dtype)
+        return PricedKernel(kernel, "cache")
 
     def _grouped(self, block: GroupedAttention) -> Items:
         heads = block.heads // self._plan.tp
         kv_heads = block.local_kv_heads(self._plan.tp)
         # Positions, and the write to the cache; before that, any norms.
         rotate = self._moving(2 * HALF * self._tokens * (heads + 2 * kv_heads) * block.head_dim)
-        yield from [rotate] * (1 + bool(block.norms))
-        is_halved = block.chunked and self._batch.context > block.window  # on average
-        yield self._attend(
-            heads, block.head_dim, kv_heads, -(-block.window // (1 + is_halved)) or None
-        )
+        if block.norms:
+            yield rotate
+        yield rotate
+        window = block.window
+        if block.chunked and self._batch.context > window:
+            window = -(-window // 2)  # on average, a query is halfway through its chunk
+        yield self._attend(heads, block.head_dim, kv_heads, window or None)
 
     def _latent(self, block: LatentAttention) -> Items:
         heads = block.heads // self._plan.tp
@@ -174,8 +167,11 @@ class Forward:
         touched = math.ceil(block.count // plan.ep * experts_touched(block, offered) - 1e-9)
         rows = math.ceil(offered * block.top_k / plan.ep / touched)
         sent = HALF * -(-self._tokens // plan.tp) * block.top_k * hidden
-        exchange = [Transfer("ep", "all_to_all", sent, block)] * (replicas > 1)
-        gathers = [Transfer("expert_tp", "all_gather", sent * expert_tp_of(plan))] * (replicas > 1)
+        exchange = []
+        gathers = []
+        if replicas > 1:
+            exchange.append(Transfer("ep", "all_to_all", sent, block))
+            gathers.append(Transfer("expert_tp", "all_gather", sent * expert_tp_of(plan)))
         sort = self._moving(2 * HALF * touched * rows * hidden)
         yield from self._linear(block.matrices(hidden, plan.tp)[0], self._tokens, "bfloat16")
         yield sort

@@ -10,8 +10,8 @@ from meshsim.compute.timing import seconds
 from meshsim.compute.work import arithmetic_seconds, memory_seconds
 from meshsim.inference import memory
 from meshsim.inference.memory import Memory
-from meshsim.inference.network import EngineRanks
 from meshsim.inference.passes import Batch, Forward, Items, PricedKernel
+from meshsim.inference.ranks import EngineRanks
 from meshsim.inference.service import Service
 from meshsim.models.allocation import Allocation
 from meshsim.models.blocks import Experts
@@ -27,7 +27,7 @@ from meshsim.models.transformer import (
 )
 
 
-class Part(NamedTuple):
+class ServedPart(NamedTuple):
     """The embedding, a layer or the head, in one pass."""
 
     items: tuple[PricedKernel | Transfer, ...]
@@ -54,21 +54,20 @@ class Pool:
     def __reduce__(self) -> tuple[object, ...]:
         return Pool, (self.service, self.plan, self.ranks.allocation)
 
-    def parts(self, batch: Batch) -> list[Part]:
+    def parts(self, batch: Batch) -> list[ServedPart]:
         forward = Forward(self.service, self.plan, batch)
         software = self.service.software
         sizes = group_sizes(self.plan)
 
-        def part(items: Items, routes: bool = False) -> Part:
+        def part(items: Items, routes: bool = False) -> ServedPart:
             kept = [x for x in items if isinstance(x, PricedKernel) or sizes[x.among] > 1]
             gaps = len(kept) * float(software.kernel_gap) + routes * float(software.routing_gap)
             # In a CUDA graph the small kernels have no launch of their own, so they count as one.
             small = [x for x in kept if isinstance(x, PricedKernel) and x.reads == "overhead"]
-            merged = PricedKernel(
-                MemoryBound(sum(each.kernel.nbytes for each in small)), "overhead"
-            )
+            nbytes = sum(each.kernel.nbytes for each in small)
+            merged = PricedKernel(MemoryBound(nbytes), "overhead")
             rest = (x for x in kept if not (isinstance(x, PricedKernel) and x.reads == "overhead"))
-            return Part((merged, *rest), len(kept), gaps)
+            return ServedPart((merged, *rest), len(kept), gaps)
 
         layers = (
             part(forward.layer(x), isinstance(x.mlp, Experts))
@@ -80,7 +79,7 @@ class Pool:
         """From one stage to the next."""
         return Transfer("pp", "permute", HALF * batch.tokens * self.service.model.hidden)
 
-    def issuing(self, parts: list[Part]) -> float:
+    def issuing(self, parts: list[ServedPart]) -> float:
         """The host's seconds for a pass that is in no CUDA graph, as a prefill is not."""
         count = sum(parts[number].operations for stage in self.stages for number in stage)
         return count * float(self.service.software.host_time)
@@ -109,9 +108,9 @@ class Pool:
     def _weights(self) -> list[int]:
         model = self.service.model
         plan = self.plan
-        head = head_parameters(model, plan.tp) - (
-            model.tied and plan.pp == 1
-        ) * vocabulary_parameters(model, plan.tp)
+        head = head_parameters(model, plan.tp)
+        if model.tied and plan.pp == 1:
+            head -= vocabulary_parameters(model, plan.tp)
         layers = (
             memory.weight_bytes(self.service, plan, layer) for layer in distinct_layers(model)
         )

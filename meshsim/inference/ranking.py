@@ -109,7 +109,9 @@ class Ranking(Tabular, Sequence[Serving]):
             )
             for place, point in enumerate(self._points[:most], start=1)
         ]
-        notes = [f"... and {len(self) - len(rows):,} more."] * (len(self) > len(rows))
+        notes = []
+        if len(self) > len(rows):
+            notes.append(f"... and {len(self) - len(rows):,} more.")
         if self.closest:
             notes.append(self._nothing_does(self.closest))
         if self.interrupted:

@@ -1,7 +1,7 @@
 """What a prediction of serving rests on, in words."""
 
 from meshsim.compute.dtypes import BITS, rate_of
-from meshsim.inference.steady import Loop
+from meshsim.inference.steady import ClosedLoop
 from meshsim.models.parallelism import Parallelism, expert_tp_of
 from meshsim.models.software import ENGINES
 
@@ -12,8 +12,9 @@ _FOR_TRAINING = (
 )
 
 
-def basis(loop: Loop, asked: Parallelism) -> str:
-    service, plan = loop.pool.service, loop.pool.plan
+def basis(loop: ClosedLoop, asked: Parallelism) -> str:
+    service = loop.pool.service
+    plan = loop.pool.plan
     device = service.allocation.device
     software = service.software
     doubts = {

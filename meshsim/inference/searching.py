@@ -14,7 +14,7 @@ from meshsim.inference.pool import Pool
 from meshsim.inference.ranking import Limits, Ranking, merit
 from meshsim.inference.service import MAX_CONCURRENCY, Service, as_served, service_of
 from meshsim.inference.serving import Serving
-from meshsim.inference.steady import Loop
+from meshsim.inference.steady import ClosedLoop
 from meshsim.models import catalogue
 from meshsim.models.choices import listed, values_to_try
 from meshsim.models.parallelism import Parallelism, divisors
@@ -151,7 +151,7 @@ def _explore(
 
 
 def _point(plan: Parallelism, pool: Pool, concurrency: int) -> Serving:
-    loop = Loop(pool, concurrency)
+    loop = ClosedLoop(pool, concurrency)
     memory = max(loop.held(is_prefill=False), key=lambda each: each.total)
     return Serving(plan, concurrency, *loop.screened(), memory, loop)
 
@@ -164,5 +164,9 @@ def _ladder(plan: Parallelism, pool: Pool, limits: Limits) -> Iterator[Serving]:
     bad = None
     while good < most and (bad is None or bad > max(good + 1, good * _CLOSE_ENOUGH)):
         requests = min(most, max(1, 2 * good)) if bad is None else (good + bad) // 2
-        yield (point := _point(plan, pool, requests * plan.dp))
-        good, bad = (requests, bad) if limits.excess(point) <= 1 else (good, requests)
+        point = _point(plan, pool, requests * plan.dp)
+        yield point
+        if limits.excess(point) <= 1:
+            good = requests
+        else:
+            bad = requests

@@ -11,7 +11,7 @@ from meshsim.inference import reports, workloads
 from meshsim.inference.memory import Memory
 from meshsim.inference.pool import Pool
 from meshsim.inference.service import MAX_CONCURRENCY, Service, service_of
-from meshsim.inference.steady import Loop
+from meshsim.inference.steady import ClosedLoop
 from meshsim.inference.timing import traced
 from meshsim.models import catalogue
 from meshsim.models.allocation import Allocation
@@ -44,7 +44,7 @@ class Serving:
     tpot: float
     tokens_per_second: float
     memory: Memory
-    _loop: Loop = field(compare=False)
+    _loop: ClosedLoop = field(compare=False)
 
     @property
     def _service(self) -> Service:
@@ -247,7 +247,7 @@ def serve(
     concurrency = whole_number(concurrency, "concurrency", ShardingError, 1, MAX_CONCURRENCY)
     allocation = Allocation(topology, ranks)
     if prefill_plan is None:
-        loop = Loop(Pool(service, service.checked(plan, allocation), allocation), concurrency)
+        loop = ClosedLoop(Pool(service, service.checked(plan, allocation), allocation), concurrency)
     else:
         loop = _apart(service, plan, prefill_plan, allocation, concurrency)
     prefill, decode = _prefill(loop), _decode(loop)
@@ -265,7 +265,7 @@ def _apart(
     other: Parallelism,
     allocation: Allocation,
     concurrency: int,
-) -> Loop:
+) -> ClosedLoop:
     """Decoding takes its devices first, and prefill those that come next."""
     plan, other = (service.checked(each, service.allocation) for each in (plan, other))
     needed = plan.devices + other.devices
@@ -276,27 +276,22 @@ def _apart(
             f"decoding and prefill need {plan.devices:,} + {other.devices:,} = {needed:,} devices, "
             f"but {limit} {count:,}."
         )
-    first = (
-        Allocation(allocation.topology, allocation.devices[: plan.devices])
-        if allocation.chosen
-        else allocation
-    )
-    pool = Pool(service, plan, first)
-    rest = allocation.devices[plan.devices :]
-    second = (
-        Allocation(allocation.topology, rest)
-        if allocation.chosen
-        else allocation.without(pool.ranks.devices)
-    )
-    return Loop(pool, concurrency, Pool(service, other, second))
+    if allocation.chosen:
+        first = Allocation(allocation.topology, allocation.devices[: plan.devices])
+        pool = Pool(service, plan, first)
+        second = Allocation(allocation.topology, allocation.devices[plan.devices :])
+    else:
+        pool = Pool(service, plan, allocation)
+        second = allocation.without(pool.ranks.devices)
+    return ClosedLoop(pool, concurrency, Pool(service, other, second))
 
 
-def _prefill(loop: Loop) -> Trace:
+def _prefill(loop: ClosedLoop) -> Trace:
     to = loop.pool if loop.separate else None
     workload = workloads.prefill(loop.prefiller, loop.prefilling, loop.held(True), to)
     return predict(workload, loop.pool.service.topology)
 
 
-def _decode(loop: Loop) -> Trace:
+def _decode(loop: ClosedLoop) -> Trace:
     workload = workloads.decode(loop.pool, loop.decoding, loop.held(False))
     return predict(workload, loop.pool.service.topology)

@@ -16,7 +16,7 @@ class Figures(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class ClosedLoop:
     pool: Pool  # which decodes
     concurrency: int
     separate: Pool | None = None  # which prefills, if that one does not

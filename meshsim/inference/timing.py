@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from meshsim.inference.passes import Batch, PricedKernel
-from meshsim.inference.pool import Part, Pool
+from meshsim.inference.pool import Pool, ServedPart
 from meshsim.inference.workloads import TRANSFER
 from meshsim.models.operations import Transfer
 from meshsim.workloads.traces import Trace
@@ -49,7 +49,7 @@ def screened(pool: Pool, batch: Batch, is_prefill: bool) -> Timing:
     return Timing(whole, max(stages))
 
 
-def _seconds(pool: Pool, part: Part) -> float:
+def _seconds(pool: Pool, part: ServedPart) -> float:
     return part.gaps + sum(
         math.prod(pool.factor_of(item)) if isinstance(item, PricedKernel) else _transfer(pool, item)
         for item in part.items

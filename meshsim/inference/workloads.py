@@ -7,7 +7,7 @@ import numpy as np
 
 from meshsim.inference.memory import Memory
 from meshsim.inference.passes import Batch, PricedKernel
-from meshsim.inference.pool import Part, Pool
+from meshsim.inference.pool import Pool, ServedPart
 from meshsim.models.writing import Line, Sheet
 from meshsim.topology.network import Ints
 from meshsim.workloads.actions import COMPUTE_STREAM, DELAY, HOLD, SECONDS, Communicate, Compute
@@ -51,7 +51,7 @@ def _begun(pool: Pool, held: list[Memory], wait: float) -> Sheet:
     return sheet
 
 
-def _run(sheet: Sheet, pool: Pool, batch: Batch, parts: list[Part]) -> None:
+def _run(sheet: Sheet, pool: Pool, batch: Batch, parts: list[ServedPart]) -> None:
     for stage, numbers in enumerate(pool.stages):
         if stage:
             action, nbytes, _ = pool.ranks.legs(pool.send(batch))[0]
@@ -61,7 +61,7 @@ def _run(sheet: Sheet, pool: Pool, batch: Batch, parts: list[Part]) -> None:
             sheet.draft.add(block, len([*run]), sheet.stages[stage])
 
 
-def _write(pool: Pool, part: Part, line: Line) -> None:
+def _write(pool: Pool, part: ServedPart, line: Line) -> None:
     """Each kernel is named for what limits it."""
     for item in part.items:
         if isinstance(item, PricedKernel):

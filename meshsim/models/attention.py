@@ -4,7 +4,12 @@ The tensors that are saved are those that Korthikanti et al. (2022) count in the
 """
 
 from meshsim.compute import Attention
-from meshsim.models.blocks import AttentionBlock, GroupedAttention, LatentAttention, LinearAttention
+from meshsim.models.attention_blocks import (
+    AttentionBlock,
+    GroupedAttention,
+    LatentAttention,
+    LinearAttention,
+)
 from meshsim.models.operations import FLOAT, HALF, Op, Overlap, Transfer, chain, matmul, recomputed
 from meshsim.models.share import Share
 
@@ -18,7 +23,8 @@ def attention(share: Share, block: AttentionBlock) -> tuple[Op, int]:
     core = _core(share, block)
     rebuilt = 0
     if share.plan.recompute == "selective" and share.software.selective == "attention":
-        core, rebuilt = recomputed(core, saved=0), core.saved
+        rebuilt = core.saved
+        core = recomputed(core, saved=0)
     if isinstance(block, LatentAttention):
         return _latent(share, block, core), rebuilt
     return _grouped(share, block, core), rebuilt
@@ -57,7 +63,8 @@ def _latent(share: Share, block: LatentAttention, core: Op) -> Op:
 
 def _linear(share: Share, block: LinearAttention) -> Op:
     """Within a chunk it is attention. From one chunk to the next it carries its state."""
-    plan, tokens = share.plan, share.tokens
+    plan = share.plan
+    tokens = share.tokens
     into, out = block.matrices(share.model.hidden, plan.tp)
     states = (
         Transfer("cp", "all_gather", FLOAT * plan.microbatch * block.state(plan.tp) * plan.cp),
@@ -93,7 +100,8 @@ def _along_cp(share: Share, core: Op, width: int) -> Op:
 def _core(share: Share, block: GroupedAttention | LatentAttention) -> Op:
     plan = share.plan
     width = block.head_dim
-    heads, rows = block.heads // plan.tp, share.seq // plan.cp
+    heads = block.heads // plan.tp
+    rows = share.seq // plan.cp
     if not share.software.flash_attention:
         return _unfused(share, plan.microbatch * heads, rows, width)
     # Along cp, a device has early and late queries, which cost what the middle ones do.

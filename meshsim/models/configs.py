@@ -7,7 +7,7 @@ from typing import Any
 
 from meshsim.compute.kernels import flag
 from meshsim.errors import FormatError, whole_number
-from meshsim.models.blocks import MAX_WIDTH
+from meshsim.models.matrices import MAX_WIDTH
 from meshsim.models.transformer import MAX_LAYERS
 
 # Keys that change a model's size or its cost. A config that sets one which its reader has no use
@@ -66,7 +66,7 @@ class Config:
     def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
         self._given = given
         self._defaults = defaults
-        self._read = set[str]()
+        self._read: set[str] = set()
 
     def get(self, key: str, default: Any = None) -> Any:
         spellings = [key, *_SYNONYMS] if key in _SYNONYMS else [key]

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from meshsim.errors import ShardingError
-from meshsim.models.blocks import Experts, GroupedAttention, LinearAttention
+from meshsim.models.attention_blocks import GroupedAttention, LinearAttention
+from meshsim.models.blocks import Experts
 from meshsim.models.parallelism import (
     Parallelism,
     changed_plan,

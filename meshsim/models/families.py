@@ -8,15 +8,13 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from meshsim.errors import FormatError, ShardingError
-from meshsim.models.blocks import (
-    MLP,
+from meshsim.models.attention_blocks import (
     AttentionBlock,
-    Experts,
     GroupedAttention,
     LatentAttention,
-    Layer,
     LinearAttention,
 )
+from meshsim.models.blocks import MLP, Experts, Layer
 from meshsim.models.configs import Config, extras
 from meshsim.models.gpt_families import gpt2, mpt
 from meshsim.models.model_types import DEFAULTS, LANGUAGE_PARTS
@@ -24,7 +22,8 @@ from meshsim.models.transformer import Transformer
 
 Reader: TypeAlias = Callable[[Config], Transformer]
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
 
 
 def from_config(given: object, where: str) -> Transformer:
@@ -91,7 +90,8 @@ def _assembled(
 
 
 def _grouped(c: Config) -> GroupedAttention:
-    heads, bias = c.size("num_attention_heads"), c.flag("attention_bias")
+    heads = c.size("num_attention_heads")
+    bias = c.flag("attention_bias")
     width = c.optional("head_dim") or c.size("hidden_size") // heads
     normed = (
         heads + c.size("num_key_value_heads", heads) if c.get("qk_norm_type") == "per_layer" else 2
@@ -107,7 +107,8 @@ def _grouped(c: Config) -> GroupedAttention:
 def _windowed(c: Config, full: GroupedAttention) -> list[GroupedAttention]:
     """A window may hold in all layers, from some layer on, or in all but each n-th."""
     window = c.flag("use_sliding_window", True) * c.optional("sliding_window")
-    first, period = c.optional("max_window_layers"), c.optional("sliding_window_pattern")
+    first = c.optional("max_window_layers")
+    period = c.optional("sliding_window_pattern")
     slides = [(i + 1) % period > 0 if period else i >= first for i in c.layers()]
     if period and first:  # in Qwen2-MoE, that key counts the layers that may have one
         slides[first:] = [False] * len(slides[first:])
@@ -122,7 +123,8 @@ def _dense(c: Config, key: str | None = None) -> MLP:
 
 
 def _experts(c: Config, width: str = "moe_intermediate_size", **rest: Any) -> Experts:
-    count, top_k = c.size("num_experts"), c.size("num_experts_per_tok")
+    count = c.size("num_experts")
+    top_k = c.size("num_experts_per_tok")
     return Experts(count=count, top_k=top_k, width=c.size(width), **rest)
 
 

@@ -1,7 +1,8 @@
 """GPT-2 and MPT, whose configs have keys of their own and whose layers are all alike."""
 
 from meshsim.errors import FormatError
-from meshsim.models.blocks import GroupedAttention, Layer
+from meshsim.models.attention_blocks import GroupedAttention
+from meshsim.models.blocks import Layer
 from meshsim.models.configs import Config
 from meshsim.models.transformer import Transformer
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from meshsim.compute import Attention, Matmul
 from meshsim.models.attention import attention
-from meshsim.models.blocks import Experts, Layer, Matrix
+from meshsim.models.blocks import Experts, Layer
+from meshsim.models.matrices import Matrix
 from meshsim.models.mlps import mlp
 from meshsim.models.operations import (
     FLOAT,
@@ -90,15 +91,14 @@ class Parts:
         if self._splits and plan.schedule == "dualpipe" and plan.overlap is None:
             self._overlap = (*self._overlap, "ep")  # which is what DualPipe is for
         # On a single stage, a tied head uses the embedding's own matrix.
-        head = head_parameters(model, plan.tp) - (
-            model.tied and plan.pp == 1
-        ) * vocabulary_parameters(model, plan.tp)
+        head = head_parameters(model, plan.tp)
+        if model.tied and plan.pp == 1:
+            head -= vocabulary_parameters(model, plan.tp)
+        embedding = embedding_parameters(model, plan.tp)
         logits = share.tokens * -(-model.vocab // plan.tp)
         loss = round(logits * (recipe.software.logit_bytes - FLOAT))
         self.plain = (
-            self._part(
-                "embedding", self._embedding(), Weights(embedding_parameters(model, plan.tp))
-            ),
+            self._part("embedding", self._embedding(), Weights(embedding)),
             *map(self._layer, model._kinds),
             self._part("head", self._head(), Weights(head), loss),
         )
@@ -123,7 +123,7 @@ class Parts:
     def _layer(self, layer: Layer) -> Part:
         share = self.share
         plan = self._plan
-        model = self.share.model
+        model = share.model
         mixer, rebuilt = attention(share, layer.attention)
         after = (layer.norms - 2) // 2
         op = chain(
@@ -131,19 +131,18 @@ class Parts:
             share.residual(mlp(share, layer.mlp), layer.norms - 2 - after),
         )
         if plan.recompute == "full":
-            op, rebuilt = recomputed(op, saved=HALF * share.elements), op.saved
+            rebuilt = op.saved
+            op = recomputed(op, saved=HALF * share.elements)
         elif plan.recompute == "selective" and self._software.selective == "matmuls":
             op, rebuilt = _half_recomputed(op, HALF * share.elements)
         factor = self._software.activation_factor
         op = op._replace(saved=round(op.saved * factor))
         rebuilt = round(rebuilt * factor)
+        shared = dense_parameters(model, layer, plan.tp)
         if not isinstance(layer.mlp, Experts):
-            return self._part(
-                "layer", op, Weights(dense_parameters(model, layer, plan.tp)), rebuilt
-            )
+            return self._part("layer", op, Weights(shared), rebuilt)
         if "ep" in self._overlap:
             op = Op(_beside_tokens(op.forward), _beside_tokens(op.backward), op.saved)
-        shared = dense_parameters(model, layer, plan.tp)
         routed = layer.mlp.count // plan.ep * expert_parameters(model, layer, expert_tp_of(plan))
         is_apart = plan.ep > 1 or expert_tp_of(plan) != plan.tp
         weights = Weights(shared, routed) if is_apart else Weights(shared + routed)
@@ -159,7 +158,7 @@ class Parts:
 
     def _head(self) -> Op:
         share = self.share
-        words = -(-self.share.model.vocab // self._plan.tp)
+        words = -(-share.model.vocab // self._plan.tp)
         logits = share.linear(share.tokens, Matrix(share.model.hidden, words), narrow=False)
         # In float32: a cast, a maximum, a subtraction, an exponential, a sum and a division.
         loss = share.elementwise(share.tokens * words, 38, 14, saved=FLOAT)

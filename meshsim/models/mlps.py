@@ -40,7 +40,7 @@ def _experts(share: Share, block: Experts) -> Op:
     # expert too, that is as it should be. If not, they deal the tokens out, and gather the results.
     deals = not plan.sequence_parallel and parts != plan.tp
     tokens = -(-share.tokens // plan.tp) if deals else share.own_tokens
-    gather = (Transfer("tp", "all_gather", share.nbytes),) * deals
+    gather = (Transfer("tp", "all_gather", share.nbytes),) if deals else ()
     splitting = share.tp._replace(among="expert_tp", by_sequence=plan.sequence_parallel or deals)
 
     received = math.ceil(tokens * block.top_k * imbalance_of(block, plan.ep, share.imbalance))

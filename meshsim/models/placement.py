@@ -34,7 +34,7 @@ class Ranks:
         self.allocation = allocation
         self.software = software
         self.shape = plan.shape
-        self._groups = dict[str, Ints]()
+        self._groups: dict[str, Ints] = {}
 
     def along(self, axes: tuple[str, ...], stage: int | None = None) -> Ints:
         """A row of ranks for each group along some axes of the mesh, on one stage or on all."""
@@ -145,7 +145,9 @@ class Ranks:
             return [Leg(action, nbytes, among)]
         reached = nodes_reached(routing, self.plan.ep // self._in_a_node)
         across = Leg(action, round(nbytes * reached / routing.top_k), "ep across nodes")
-        return [across, *[Leg(action, nbytes, "ep within nodes")] * (self._in_a_node > 1)]
+        if self._in_a_node == 1:
+            return [across]
+        return [across, Leg(action, nbytes, "ep within nodes")]
 
     def mesh(self) -> Mesh:
         shape = self.shape or {"dp": 1}

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from meshsim.compute import MemoryBound
 from meshsim.compute.dtypes import BITS
-from meshsim.models.blocks import Matrix
+from meshsim.models.matrices import Matrix
 from meshsim.models.operations import HALF, OfWeights, Op, Splitting, chain, matmul
 from meshsim.models.parallelism import Parallelism
 from meshsim.models.software import Software, gradient_itemsize

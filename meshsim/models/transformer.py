@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 from meshsim.compute.kernels import flag
 from meshsim.errors import ShardingError, whole_number
-from meshsim.models.blocks import MAX_WIDTH, MLP, AttentionBlock, Experts, GroupedAttention, Layer
+from meshsim.models.attention_blocks import AttentionBlock, GroupedAttention
+from meshsim.models.blocks import MLP, Experts, Layer
+from meshsim.models.matrices import MAX_WIDTH
 
 MAX_LAYERS = 4096
 
@@ -119,9 +121,8 @@ class Transformer:
 
         self.__dict__.update(name=str(name), gated=flag(gated, "gated", ShardingError))
         for what, given in {"bias": bias, "dropout": dropout, "tied": tied}.items():
-            self.__dict__[what] = (
-                not self.gated if given is None else flag(given, what, ShardingError)
-            )
+            chosen = not self.gated if given is None else given
+            self.__dict__[what] = flag(chosen, what, ShardingError)
         keep("layers", layers, high=MAX_LAYERS)
         keep("hidden", hidden)
         keep("heads", heads)
@@ -257,6 +258,7 @@ def _check(layer: Layer) -> None:
 
 
 def norm_parameters(model: Transformer) -> int:
+    """Of one norm as wide as the model."""
     return model.hidden * (1 + model.bias)
 
 
@@ -289,10 +291,12 @@ def vocabulary_parameters(model: Transformer, tp: int) -> int:
 
 
 def embedding_parameters(model: Transformer, tp: int) -> int:
+    """What one of `tp` devices holds of the embeddings of tokens and positions."""
     return vocabulary_parameters(model, tp) + model.positions * model.hidden
 
 
 def head_parameters(model: Transformer, tp: int) -> int:
+    """What one of `tp` devices holds of the last norm and the output's matrix, tied or not."""
     return vocabulary_parameters(model, tp) + norm_parameters(model)
 
 
@@ -307,4 +311,5 @@ def layer_kinds(model: Transformer) -> tuple[int, ...]:
 
 
 def expert_blocks(model: Transformer) -> tuple[Experts, ...]:
+    """Its distinct blocks of experts. A dense model has none."""
     return model._routed

@@ -65,7 +65,8 @@ def sweep(
         for index in sorted({*results, *errors})
     )
     table._columns = (*parameters, *titles.values(), "error")  # which no row may be there to show
-    table._parameters, table._unfinished = parameters, len(points) - len(table)
+    table._parameters = parameters
+    table._unfinished = len(points) - len(table)
     return table
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from meshsim.models.parallelism import Parallelism, changed_plan
-from meshsim.training.program import Program
+from meshsim.training.program import StepProgram
 from meshsim.training.screening import ROUNDING
 from meshsim.training.shortlist import Shortlist
 from meshsim.training.space import Split, split_of
@@ -134,7 +134,7 @@ class Contest:
         """The number of the plan at a place of the shortlist, which may now become a finalist."""
         number = self.shortlist.at(place)
         if place == len(self._finalists) and self._budget > 0:
-            program = Program(self.shortlist.job, self.shortlist.entries[number].plan)
+            program = StepProgram(self.shortlist.job, self.shortlist.entries[number].plan)
             self._budget -= operations_in(program) + _OVERHEAD
             self._finalists.add(number)
         return number
@@ -185,7 +185,7 @@ class Contest:
         screen = self.shortlist.screen_for(plan)
         limit = to_beat * (1 - self._worth_trying)
         others = []
-        for bound, order in screen.bounds(Program(self.shortlist.job, plan), limit):
+        for bound, order in screen.bounds(StepProgram(self.shortlist.job, plan), limit):
             if last * (1 + self._apart) < bound < limit:
                 others.append((bound, changed_plan(plan, order=screen.orders[order].order)))
                 last = bound

@@ -32,6 +32,8 @@ _MOST_PARTS = 2048  # kept at once. The search for a dense model needs about a t
 
 
 class Job:
+    """All that a step is predicted from, but its plan."""
+
     def __init__(
         self,
         model: Transformer,
@@ -63,7 +65,7 @@ class Job:
             )
         self.imbalance: float = float(imbalance)
         self.peak: float = rate_of(self.dtype, self.device).peak
-        self._recipe = Recipe(model, self.seq, self.software, self.dtype, self.imbalance)
+        self._recipe: Recipe = Recipe(model, self.seq, self.software, self.dtype, self.imbalance)
         self.routes: dict[Hashable, Any] = {}  # the screen's
         self._kernels: dict[Kernel, float] = {}
         self._compute: dict[Hashable, Any] = {}

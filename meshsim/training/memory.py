@@ -11,7 +11,7 @@ from meshsim.models.operations import FLOAT, HALF
 from meshsim.models.parallelism import Parallelism, group_sizes
 from meshsim.models.software import gradient_itemsize
 from meshsim.training.job import Job
-from meshsim.training.pipeline import Contents, Pipeline, Stage
+from meshsim.training.pipeline import Contents, Pipeline, StageKind
 from meshsim_kernels.pipeline import highest_levels
 
 _MOMENTS = 2 * FLOAT  # Adam's bytes for each parameter
@@ -50,7 +50,7 @@ def held_as(part: Part) -> tuple[str, str]:
     return ("activations", "recomputed") if part.name == "layer" else ("logits", "logits")
 
 
-def stage_weights(parts: Parts, stage: Stage) -> Weights:
+def stage_weights(parts: Parts, stage: StageKind) -> Weights:
     """The parameters of one device of a stage, before ZeRO cuts them."""
     shared = experts = 0
     for part, count in zip(parts.plain, stage.counts, strict=True):
@@ -59,7 +59,7 @@ def stage_weights(parts: Parts, stage: Stage) -> Weights:
     return Weights(shared, experts)
 
 
-def resident(job: Job, plan: Parallelism, parts: Parts, stage: Stage) -> dict[str, int]:
+def resident(job: Job, plan: Parallelism, parts: Parts, stage: StageKind) -> dict[str, int]:
     """What is there for the whole step."""
     software = job.software
     weights = stage_weights(parts, stage)
@@ -102,7 +102,7 @@ class Scales:
         parts = self._job.parts(plans[0])
         pipeline = self._job.pipeline(plans[0])
         passing = list(zip(pipeline.kinds, _passing(parts, pipeline), strict=True))
-        peaks = []
+        peaks: list[tuple[int, ...]] = []
         for plan in plans:
             by_stage = []
             for stage, (activations, rest) in passing:
@@ -112,7 +112,7 @@ class Scales:
             peaks.append(max(by_stage, key=sum))
         return peaks
 
-    def _states(self, plan: Parallelism, parts: Parts, stage: Stage) -> tuple[int, ...]:
+    def _states(self, plan: Parallelism, parts: Parts, stage: StageKind) -> tuple[int, ...]:
         """What is resident, less the layers' own buffers, which change with the microbatch."""
         key = plan.zero, stage.counts
         if key not in self._resident:

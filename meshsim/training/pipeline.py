@@ -32,7 +32,7 @@ class Durations(NamedTuple):
     head_start: float = 0.0  # by which the first layer of a backward pass is quicker
 
 
-class Stage(NamedTuple):
+class StageKind(NamedTuple):
     """A kind of stage: all those whose chunks hold the same."""
 
     first: int
@@ -58,11 +58,13 @@ class Pipeline:
         own, self.stage_of = np.divmod(position, stages)
         if self.is_mirrored:
             self.stage_of = np.concatenate([position, position[::-1]])
-            position, own = np.tile(position, 2), np.tile(position * 2 // stages, 2)
+            own = np.tile(position * 2 // stages, 2)
+            position = np.tile(position, 2)
         elif schedule == "dualpipe":
             self.stage_of = np.minimum(position, position[::-1])
         self.chunks_of = np.empty((stages, own.max() + 1), np.int64)
-        self.chunks_of[self.stage_of, own] = chunk = np.arange(len(position))
+        chunk = np.arange(len(position))
+        self.chunks_of[self.stage_of, own] = chunk
 
         held = _contents(kinds, length)
         self.contents = list(dict.fromkeys(held))
@@ -74,31 +76,20 @@ class Pipeline:
         self.stage_counts = self.counts[self.chunks_of].sum(axis=1)
         self.stage_layers: list[int] = self.stage_counts[:, 1:-1].sum(axis=1).tolist()
 
-        # By pass: the chunk that gets its result, if that is on another stage, and else -1.
-        steps = np.array([1, -1, -1, 0])
-        inside = (position[:, None] + steps >= 0) & (position[:, None] + steps < length)
-        peer = chunk[:, None] + steps * inside
-        self.peer = np.where(self.stage_of[peer] != self.stage_of[:, None], peer, -1).ravel()
-        # A queue holds the inputs of one chunk in one direction.
-        backward = np.tile(steps < 0, len(chunk))
-        self.gives = np.where(self.peer >= 0, 2 * self.peer + backward, -1)
-        queue = 2 * np.repeat(chunk, KINDS) + backward
-        self.takes = np.where(
-            np.isin(queue, self.gives) & np.tile(steps != 0, len(chunk)), queue, -1
-        )
+        self.peer, self.gives, self.takes = _queues(self.stage_of, position, length)
 
         self._schedule = SCHEDULES[schedule]
         self._interleave = interleave
-        self._played = dict[Hashable, Any]()
+        self._played: dict[Hashable, Any] = {}
         alike: dict[bytes, list[int]] = {}
         for stage, chunks in enumerate(self.content_of[self.chunks_of]):
             alike.setdefault(chunks.tobytes(), []).append(stage)
-        self.kinds = [
-            Stage(s[0], s[-1], tuple(self.stage_counts[s[0]].tolist())) for s in alike.values()
-        ]
-        self.kind_of = {
-            s: kind for kind, same in zip(self.kinds, alike.values(), strict=True) for s in same
-        }
+        self.kinds: list[StageKind] = []
+        self.kind_of: dict[int, StageKind] = {}
+        for same in alike.values():
+            kind = StageKind(same[0], same[-1], tuple(self.stage_counts[same[0]].tolist()))
+            self.kinds.append(kind)
+            self.kind_of |= dict.fromkeys(same, kind)
 
     def listed(self, stages: Sequence[int], microbatches: int) -> Ints:
         """A row of passes for each of some stages. Short rows end in -1."""
@@ -172,6 +163,24 @@ class Pipeline:
             by_chunk = which[np.argsort(passes[which] // KINDS, kind="stable")]
             microbatch[by_chunk] = np.arange(len(which)) % (len(which) // len(self.counts))
         return passes, microbatch
+
+
+def _queues(stage_of: Ints, position: Ints, length: int) -> tuple[Ints, Ints, Ints]:
+    """By pass: the chunk on another stage that gets its result, the queue that this goes to, and
+    the queue that its own input comes from. Each is -1 if there is none.
+
+    A queue holds the inputs of one chunk in one direction.
+    """
+    chunk = np.arange(len(position))
+    steps = np.array([1, -1, -1, 0])  # along the model, by kind of pass
+    inside = (position[:, None] + steps >= 0) & (position[:, None] + steps < length)
+    neighbour = chunk[:, None] + steps * inside
+    peer = np.where(stage_of[neighbour] != stage_of[:, None], neighbour, -1).ravel()
+    backward = np.tile(steps < 0, len(chunk))
+    gives = np.where(peer >= 0, 2 * peer + backward, -1)
+    queue = 2 * np.repeat(chunk, KINDS) + backward
+    takes = np.where(np.isin(queue, gives) & np.tile(steps != 0, len(chunk)), queue, -1)
+    return peer, gives, takes
 
 
 def _contents(kinds: Sequence[int], chunks: int) -> list[Contents]:

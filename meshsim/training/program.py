@@ -32,16 +32,16 @@ class Bucket(NamedTuple):
         return Weights._make(self.times * count for count in self.part.weights)
 
 
-class Program:
+class StepProgram:
+    """One plan of a job: its parts, its pipeline, and what moves around their passes."""
+
     def __init__(self, job: Job, plan: Parallelism) -> None:
         self.job = job
         self.plan = plan
         self.software = job.software
-        self.model_parts, self.pipeline, self.zero = (
-            job.parts(plan),
-            job.pipeline(plan),
-            job.moves_as(plan),
-        )
+        self.model_parts = job.parts(plan)
+        self.pipeline = job.pipeline(plan)
+        self.zero = job.moves_as(plan)
         self.parts = self.model_parts.under(self.zero)
         self.pace = slowest_pace(self.software, plan.dp * plan.cp)
 
@@ -50,7 +50,7 @@ class Program:
         nbytes = self.model_parts.share.nbytes
         self.send = Transfer("pp", "permute", -(-nbytes // plan.tp))
         gathers = plan.pp > 1 and plan.tp > 1 and not plan.sequence_parallel
-        self.receive: Pass = (Transfer("tp", "all_gather", nbytes),) * gathers
+        self.receive: Pass = (Transfer("tp", "all_gather", nbytes),) if gathers else ()
 
     def contents(self, chunk: int) -> list[Bucket]:
         """The parts of one chunk of the model, in forward order."""
@@ -64,7 +64,9 @@ class Program:
             nbytes = gradient_itemsize(self.software) * sum(part.weights)
             each = max(1, -(-int(self.software.bucket_size) // nbytes))
             whole, left = divmod(times, each)
-            buckets += [Bucket(part, left)] * bool(left) + [Bucket(part, each)] * whole
+            if left:
+                buckets.append(Bucket(part, left))
+            buckets += [Bucket(part, each)] * whole
         return buckets
 
     def sync(self, direction: int, weights: Weights) -> Pass:
@@ -74,7 +76,7 @@ class Program:
         """
         sizes = group_sizes(self.plan)
         itemsize = gradient_itemsize(self.software)
-        transfers = tuple[Transfer, ...]()
+        transfers: tuple[Transfer, ...] = ()
         if direction == FORWARD and self.zero in (1, 2):
             transfers = weights.sync("all_gather", HALF)
         elif direction == BACKWARD and self.zero < 2:
@@ -91,7 +93,7 @@ class Program:
         """That of a whole stage, unless its buckets overlap with its passes."""
         model = self.job.model
         kind = self.pipeline.kind_of[stage]
-        found = tuple[Transfer, ...]()
+        found: tuple[Transfer, ...] = ()
         if direction == BACKWARD and self.plan.sequence_parallel and self.plan.tp > 1:
             # Each device of tp ran the norms on its own tokens only.
             each = (
@@ -113,12 +115,10 @@ class Program:
         last = pipeline.stages - 1
         if pipeline.is_mirrored:
             shared = {stage: self._updated(stage) for stage in range(pipeline.stages // 2)}
+        elif model.tied and pipeline.stage_of[-1]:
+            shared = {0: vocabulary_parameters(model, self.plan.tp)}
         else:
-            shared = (
-                {0: vocabulary_parameters(model, self.plan.tp)}
-                if model.tied and pipeline.stage_of[-1]
-                else {}
-            )
+            shared = {}
         return [
             (s, last - s, Transfer("pp", "all_reduce", itemsize * n)) for s, n in shared.items()
         ]

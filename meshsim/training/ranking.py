@@ -128,7 +128,9 @@ class Ranking(Tabular, Sequence[Step]):
             )
             for place, step in enumerate(shown, start=1)
         ]
-        notes = [f"... and {len(self) - len(shown):,} more that fit."] * (len(self) > len(shown))
+        notes = []
+        if len(self) > len(shown):
+            notes.append(f"... and {len(self) - len(shown):,} more that fit.")
         if self.closest:
             notes.append(self._nothing_fits(self.closest))
         if self.interrupted:
@@ -156,7 +158,8 @@ def record_of(step: Step) -> Record:
 def comparison(best: Step, other: Step) -> str:
     """What `other` changes, and what that loses and gains."""
     extra = {what: other.breakdown[what] - seconds for what, seconds in best.breakdown.items()}
-    worst, kindest = max(extra, key=extra.__getitem__), min(extra, key=extra.__getitem__)
+    worst = max(extra, key=extra.__getitem__)
+    kindest = min(extra, key=extra.__getitem__)
     change = f"with {', '.join(_changes(best.plan, other.plan))}"
     if extra[worst] <= 1e-9 * best.time:
         return f"{change}, takes as long"

@@ -1,7 +1,7 @@
 """Jobs and plans in words: what a step rests on."""
 
 from meshsim.compute.dtypes import BITS, rate_of
-from meshsim.models.blocks import LinearAttention
+from meshsim.models.attention_blocks import LinearAttention
 from meshsim.models.parallelism import AXES, Parallelism
 from meshsim.models.software import Software, overlapped
 from meshsim.models.transformer import distinct_layers, expert_blocks
@@ -20,7 +20,7 @@ SPENT_ON = {"compute": "compute", "bubble": "the bubble"} | {
 
 
 def job_title(job: Job) -> str:
-    narrow = f" in {job.dtype}" * (BITS[job.dtype] < 16)
+    narrow = f" in {job.dtype}" if BITS[job.dtype] < 16 else ""
     return (
         f"{job.model.name} ({job.model.parameters / 1e9:.4g}B parameters) on {job.topology.name}, "
         f"with {job.batch:,} sequences of {job.seq:,} tokens{narrow}"
@@ -36,7 +36,8 @@ def software(job: Job) -> str:
 
 
 def basis(job: Job, plan: Parallelism) -> str:
-    device, model = job.device, job.model
+    device = job.device
+    model = job.model
     phrases = [job.allocation.basis]
     if BITS[rate := rate_of(job.dtype, device).dtype] > BITS[job.dtype]:
         phrases.append(f"no {job.dtype} rate, so priced at {rate}")
@@ -52,7 +53,8 @@ def basis(job: Job, plan: Parallelism) -> str:
 
 
 def _doubts(job: Job, plan: Parallelism) -> list[str]:
-    device, used = job.device, job.software
+    device = job.device
+    used = job.software
     checked = _CHECKED.get(device.name, ()) if device.constants else ()
     usual = Software.named(used.name) if used.name in checked else used
     attention = "flash" if used.flash_attention else "unfused"

@@ -29,7 +29,7 @@ class _Groups:
 
     def time(self, leg: Leg) -> float:
         placement = self._placement
-        (action, nbytes, _) = leg
+        action, nbytes, _ = leg
         known = remember(placement.memo, (Route, action.across_nodes), dict[Hashable, Any])
         key = action.collective, nbytes
         priced = remember(known, key, lambda: estimate_of(action, nbytes, placement))
@@ -47,8 +47,8 @@ class Route:
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._groups = dict[str, _Groups]()
-        self._times = dict[Transfer, float]()
+        self._groups: dict[str, _Groups] = {}
+        self._times: dict[Transfer, float] = {}
 
     def time(self, transfer: Transfer) -> float:
         if transfer not in self._times:
@@ -73,7 +73,7 @@ def route_of(job: Job, ranks: Ranks, among: str) -> Route:
 
 def _pattern(shape: dict[str, int], axes: tuple[str, ...]) -> Hashable:
     """The strides at which the groups along some axes begin and end."""
-    strides = set[int]()
+    strides: set[int] = set()
     stride = 1
     for axis, size in reversed(shape.items()):
         if axis in axes:

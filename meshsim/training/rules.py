@@ -6,7 +6,7 @@ The rules are those of megatron-core 0.16, and of torchtitan 0.4 with the schedu
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from meshsim.models.blocks import GroupedAttention, LinearAttention
+from meshsim.models.attention_blocks import GroupedAttention, LinearAttention
 from meshsim.models.divisions import Division, failure, of_model, with_nearest
 from meshsim.models.parallelism import Parallelism, divisors, expert_tp_of
 from meshsim.models.transformer import distinct_layers, expert_blocks
@@ -93,9 +93,8 @@ def _megatron(job: Job, plan: Parallelism) -> Refusals:
         yield "schedule", f"the {plan.schedule} schedule"
     elif plan.interleave > 1 and job.microbatches(plan) % plan.pp:
         yield "interleave", "interleaving unless pp divides the number of microbatches"
-    if plan.cp > 1 and any(
-        isinstance(x.attention, LinearAttention) for x in distinct_layers(job.model)
-    ):
+    blocks = (layer.attention for layer in distinct_layers(job.model))
+    if plan.cp > 1 and any(isinstance(block, LinearAttention) for block in blocks):
         yield "cp", "linear attention with cp > 1"
 
 

@@ -99,10 +99,7 @@ def dualpipe(stage: int, stages: int, chunks: int, microbatches: int) -> Passes:
         stage = min(stage, stages - 1 - stage)
         stages = stages // 2
         microbatches //= 2
-    f = FORWARD
-    b = BACKWARD
-    i = OF_INPUT
-    w = OF_WEIGHTS
+    f, b, i, w = FORWARD, BACKWARD, OF_INPUT, OF_WEIGHTS
     far = KINDS
     outer = stage + 1
     inner = stages - stage - 1

@@ -20,7 +20,7 @@ from meshsim.support.caches import remember
 from meshsim.topology.network import Floats, Ints
 from meshsim.training.job import Job
 from meshsim.training.pipeline import Durations, Pipeline
-from meshsim.training.program import Program
+from meshsim.training.program import StepProgram
 from meshsim.training.routes import Route, route_of
 from meshsim.workloads.pricing import interference
 
@@ -69,7 +69,7 @@ class Screen:
         in_series = pipeline.in_series @ self._both_ways(parts)
         return float(in_series.max(axis=0).min()) * (1 - ROUNDING)
 
-    def bounds(self, program: Program, below: float | None = None) -> list[tuple[float, int]]:
+    def bounds(self, program: StepProgram, below: float | None = None) -> list[tuple[float, int]]:
         """(time, order), least first: for each order that may be `below`, or else be the best."""
         pipeline = program.pipeline
         limit = math.inf if below is None else below
@@ -89,14 +89,18 @@ class Screen:
                 break
             finishes = pipeline.finishes(times.durations(order))
             time = around[order] + max(finishes[stage] + reduce[stage][order] for stage in reduce)
-            found.append((time := float(max(time, rough[order])), order))
-            limit = min(limit, time) if below is None else limit
+            time = float(max(time, rough[order]))
+            found.append((time, order))
+            if below is None:
+                limit = min(limit, time)
         return sorted(found)
 
-    def _times(self, program: Program) -> _Times:
+    def _times(self, program: StepProgram) -> _Times:
         embedding, *layers, head = alone = self._alone(program.parts)
         send = self._transfer(program.send) if program.plan.pp > 1 else self._zeros
-        held, lag = (0 * send, send) if "pp" in overlapped(program.software) else (send, 0 * send)
+        is_hidden = "pp" in overlapped(program.software)
+        held = self._zeros if is_hidden else send
+        lag = send if is_hidden else self._zeros
         steady = layers
         with_gradients = None
         last = program.parts[1].passes[BACKWARD][-1]
@@ -131,9 +135,10 @@ class Screen:
         slowed = time + self._lost * np.maximum(sending - time + bare, 0)
         return np.asarray(np.maximum(slowed, sending))
 
-    def _sync(self, program: Program, times: _Times, direction: int, stage: int) -> Floats:
+    def _sync(self, program: StepProgram, times: _Times, direction: int, stage: int) -> Floats:
         """The earliest bucket cannot hide: it is the first to be needed, and the last done."""
-        plan, pipeline = program.plan, program.pipeline
+        plan = program.plan
+        pipeline = program.pipeline
         key = direction, stage, plan.interleave, plan.schedule, plan.zero, plan.sequence_parallel
         exposed, first, total = remember(
             self._once, key, lambda: self._syncs(program, direction, stage)
@@ -144,7 +149,7 @@ class Screen:
         return np.asarray(exposed + np.maximum(first, total - beside))
 
     def _syncs(
-        self, program: Program, direction: int, stage: int
+        self, program: StepProgram, direction: int, stage: int
     ) -> tuple[Floats, Floats | None, Floats]:
         """What blocks; and of the buckets of the stage's first chunk, the earliest and all."""
         exposed = self._played(program.blocking_sync(direction, stage))[0]
@@ -154,7 +159,7 @@ class Screen:
         times = [self._played(program.sync(direction, each.weights))[0] for each in counts]
         return exposed, times[0], np.dot(list(counts.values()), times)
 
-    def _update(self, program: Program) -> Floats:
+    def _update(self, program: StepProgram) -> Floats:
         plan = program.plan
         kinds = program.pipeline.kinds
         times = (self._played(program.update(each.first))[0] for each in kinds)
@@ -182,7 +187,9 @@ class Screen:
                 time = time + self._transfer(item)
             elif isinstance(item, Overlap):
                 inner, free = self._of_part(item.work)
-                transfers = item.before + item.after * (trailing or not item.trails)
+                transfers = item.before
+                if trailing or not item.trails:
+                    transfers += item.after
                 sending = sum(map(self._transfer, transfers), self._zeros)
                 beside = np.minimum(np.maximum(sending - inner + free, 0), free / (1 - self._lost))
                 time = time + np.maximum(sending, inner + self._lost * beside)

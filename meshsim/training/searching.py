@@ -21,7 +21,7 @@ from meshsim.training.job import Job
 from meshsim.training.memory import Memory, Scales, screened_memory
 from meshsim.training.ranking import Ranking, Standings
 from meshsim.training.screening import kernel_bound
-from meshsim.training.shortlist import Entry, Shortlist
+from meshsim.training.shortlist import Candidate, Shortlist
 from meshsim.training.space import Space, Split
 from meshsim_kernels.garbage import collector_paused
 
@@ -29,8 +29,8 @@ _MOST_TASKS = 64  # each carries the topology to its worker
 
 
 class Findings(NamedTuple):
-    fitting: list[Entry]
-    closest: list[Entry]  # of each split in which nothing fits
+    fitting: list[Candidate]
+    closest: list[Candidate]  # of each split in which nothing fits
     considered: int  # plans times orders
 
 
@@ -113,24 +113,24 @@ def _ranking(space: Space, executor: Executor | None, progress: bool) -> Ranking
 def _explore(space: Space, splits: Sequence[Split]) -> Findings:
     """Find the plans that fit, and give each its first bound."""
     job = space.job
-    fitting: list[Entry] = []
-    closest: list[Entry] = []
+    fitting: list[Candidate] = []
+    closest: list[Candidate] = []
     considered = 0
     for split in splits:
         scales = Scales(job)
-        fit: list[Entry] = []
+        fit: list[Candidate] = []
         misses: list[tuple[int, Parallelism]] = []
         for family in space.families(split):
             bound = None
             for plan, peak in zip(family, scales.peaks(family), strict=True):
                 if sum(peak) <= job.capacity:
                     bound = bound or kernel_bound(job, plan)
-                    fit.append(Entry(plan, Memory(*peak), bound))
+                    fit.append(Candidate(plan, Memory(*peak), bound))
                 else:
                     misses.append((sum(peak), plan))
         considered += (len(fit) + len(misses)) * len(space.orders_of_axes(split))
         fitting += fit
         if not fit:
             _, plan = min(misses, key=lambda miss: miss[0])
-            closest.append(Entry(plan, screened_memory(job, plan), kernel_bound(job, plan)))
+            closest.append(Candidate(plan, screened_memory(job, plan), kernel_bound(job, plan)))
     return Findings(fitting, closest, considered)

@@ -16,13 +16,13 @@ from typing import NamedTuple
 from meshsim.models.parallelism import Parallelism, changed_plan
 from meshsim.sweeps.running import run_all
 from meshsim.training.memory import Memory
-from meshsim.training.program import Program
+from meshsim.training.program import StepProgram
 from meshsim.training.screening import ROUNDING, Screen
 from meshsim.training.space import Space, Split, split_of
 from meshsim_kernels.garbage import collector_paused
 
 
-class Level(IntEnum):
+class Tightness(IntEnum):
     """What a bound takes into account, beside all that the levels before it do."""
 
     KERNELS = 0
@@ -31,19 +31,19 @@ class Level(IntEnum):
     SCHEDULE = 3  # the pipeline pass by pass, and what moves once a step
 
 
-class Entry(NamedTuple):
+class Candidate(NamedTuple):
     """A plan, and a time that it cannot beat. At the last level, it is in its likeliest order."""
 
     plan: Parallelism
     memory: Memory
     bound: float
-    level: Level = Level.KERNELS
+    level: Tightness = Tightness.KERNELS
 
 
 class Shortlist:
     """A plan is known by its number, which is its index in `entries`."""
 
-    def __init__(self, space: Space, entries: Sequence[Entry], progress: bool) -> None:
+    def __init__(self, space: Space, entries: Sequence[Candidate], progress: bool) -> None:
         self.job = space.job
         self.entries = list(entries)
         self.played = 0  # plans times orders that were screened pass by pass
@@ -67,7 +67,7 @@ class Shortlist:
             number = least[-1]
             if least != self._rank(number):
                 heapq.heapreplace(self._rest, self._rank(number))
-            elif self.entries[number].level < Level.SCHEDULE:
+            elif self.entries[number].level < Tightness.SCHEDULE:
                 self._tighten(number)
             else:
                 self._in_order.append(heapq.heappop(self._rest)[-1])
@@ -75,13 +75,13 @@ class Shortlist:
 
     def bound(self, number: int, enough: float = math.inf) -> float:
         """A plan's last bound, or an earlier one if that already reaches `enough`."""
-        while (entry := self.entries[number]).level < Level.SCHEDULE and entry.bound < enough:
+        while (entry := self.entries[number]).level < Tightness.SCHEDULE and entry.bound < enough:
             self._tighten(number)
         return entry.bound
 
     def screen_all(self) -> None:
         """Split after split, so that what the plans of one have in common need not be kept."""
-        left = [n for n, entry in enumerate(self.entries) if entry.level < Level.SCHEDULE]
+        left = [n for n, entry in enumerate(self.entries) if entry.level < Tightness.SCHEDULE]
         by_split = itertools.groupby(left, lambda number: split_of(self.entries[number].plan))
         calls = [partial(self._screen_split, split, list(numbers)) for split, numbers in by_split]
         self.run(calls, "screening plans")
@@ -112,21 +112,23 @@ class Shortlist:
 
     def _tighten(self, number: int) -> None:
         entry = self.entries[number]
-        level = Level(entry.level + 1)
-        if level == Level.SCHEDULE:
+        level = Tightness(entry.level + 1)
+        if level == Tightness.SCHEDULE:
             self.entries[number] = self._screened(entry)
             return
         plan = entry.plan
-        parts = self.job.parts(plan).under(self.job.moves_as(plan) if level == Level.ZERO else 0)
+        parts = self.job.parts(plan).under(
+            self.job.moves_as(plan) if level == Tightness.ZERO else 0
+        )
         bound = self.screen_for(plan).rough_bound(parts, self.job.pipeline(plan))
-        self.entries[number] = Entry(plan, entry.memory, bound, level)
+        self.entries[number] = Candidate(plan, entry.memory, bound, level)
 
-    def _screened(self, entry: Entry) -> Entry:
+    def _screened(self, entry: Candidate) -> Candidate:
         screen = self.screen_for(entry.plan)
-        bounds = screen.bounds(Program(self.job, entry.plan))
+        bounds = screen.bounds(StepProgram(self.job, entry.plan))
         self.played += len(bounds)
         least = bounds[0][0]
         # In a tie, the order nearer to the default wins.
         order = min(order for bound, order in bounds if bound <= least * (1 + ROUNDING))
         plan = changed_plan(entry.plan, order=screen.orders[order].order)
-        return Entry(plan, entry.memory, least, Level.SCHEDULE)
+        return Candidate(plan, entry.memory, least, Tightness.SCHEDULE)

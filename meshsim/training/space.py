@@ -66,7 +66,7 @@ class Space:
         """The ways to share out the devices. If there is none, the error says why."""
         job = self.job
         given = self._given
-        devices = len(self.job.allocation.devices)
+        devices = len(job.allocation.devices)
         model = job.model
         largest_cp = max(_SMALL_CP, job.seq // _FEWEST_TOKENS)
         blocks = [layer.attention for layer in distinct_layers(model)]

@@ -21,7 +21,7 @@ from meshsim.topology.parts import memo_of
 from meshsim.training import reports, rules
 from meshsim.training.job import Job
 from meshsim.training.memory import WORKSPACE, Memory, memory_of
-from meshsim.training.program import Program
+from meshsim.training.program import StepProgram
 from meshsim.training.workload import operations_in, workload_of
 from meshsim.units import format_size, format_time
 from meshsim.workloads.activity import COMPUTE, HOST, IDLE
@@ -137,7 +137,7 @@ class Step:
     @cached_property
     def trace(self) -> Trace:
         """Every stage's compute, collectives and memory, in time. It is kept once asked for."""
-        if (count := operations_in(Program(self._job, self.plan))) > MAX_OPERATIONS:
+        if (count := operations_in(StepProgram(self._job, self.plan))) > MAX_OPERATIONS:
             raise ShardingError(
                 f"the trace would hold about {count:,} operations, and the limit is "
                 f"{MAX_OPERATIONS:,}. Trace a smaller batch, or use `breakdown` and `bytes_moved`."
@@ -147,8 +147,10 @@ class Step:
     @property
     def basis(self) -> str:
         """What the prediction rests on, and which parts of it no measurement backs."""
-        is_huge = operations_in(Program(self._job, self.plan)) > MAX_OPERATIONS
-        return "extended from fewer microbatches; " * is_huge + reports.basis(self._job, self.plan)
+        basis = reports.basis(self._job, self.plan)
+        if operations_in(StepProgram(self._job, self.plan)) > MAX_OPERATIONS:
+            return f"extended from fewer microbatches; {basis}"
+        return basis
 
     def explain(self) -> str:
         """Say where the time and the memory go.
@@ -167,10 +169,10 @@ class Step:
             ("software", reports.software(job)),
         ]
         if plan.pp > 1:
-            few = plan.pp <= _MOST_STAGES_LISTED
-            dealt = (
-                " ".join(map(str, layers)) if few else " or ".join(map(str, sorted(set(layers))))
-            )
+            if plan.pp <= _MOST_STAGES_LISTED:
+                dealt = " ".join(map(str, layers))
+            else:
+                dealt = " or ".join(map(str, sorted(set(layers))))
             rows.append(("layers by stage", dealt))
         rate = f"MFU {self.mfu:.1%}, {self.tokens_per_second:,.0f} tokens a second"
         rows.append(("predicted time", f"{format_time(self.time)}: {rate}"))
@@ -273,6 +275,7 @@ def step(
 
 
 def step_of(job: Job, plan: Parallelism) -> Step:
+    """Have the engine play one plan of a job."""
     rules.require(job, plan)
     found = _measure(job, plan, lambda trace: {"time": trace.time, **_allocations(trace)})
     time = found.pop("time")
@@ -281,16 +284,15 @@ def step_of(job: Job, plan: Parallelism) -> Step:
 
 def _allocations(trace: Trace) -> dict[str, int]:
     """What the fullest device holds at its peak, by name."""
-    return (
-        dict.fromkeys([*Memory.__annotations__, *WORKSPACE], 0) | outcome_of(trace).memory.at_peak()
-    )
+    nothing = dict.fromkeys([*Memory.__annotations__, *WORKSPACE], 0)
+    return nothing | outcome_of(trace).memory.at_peak()
 
 
 def _trace(job: Job, plan: Parallelism) -> Trace:
     """The latest is kept unless it is large, since its breakdown or itself is often wanted next."""
     key, trace = memo_of(job.topology).pop(Step, (None, None))
     if key != (job, plan):
-        trace = predict(workload_of(Program(job, plan)), job.topology)
+        trace = predict(workload_of(StepProgram(job, plan)), job.topology)
     assert isinstance(trace, Trace)
     if len(outcome_of(trace).run.end) <= _MOST_TASKS_KEPT:
         memo_of(job.topology)[Step] = (job, plan), trace
@@ -304,11 +306,11 @@ def _measure(
     trace: Trace | None = None,
 ) -> dict[str, Amount]:
     """Figures of a step's trace. Past the engine's limit, they are extended from two short ones."""
-    if (operations := operations_in(Program(job, plan))) <= MAX_OPERATIONS:
+    if (operations := operations_in(StepProgram(job, plan))) <= MAX_OPERATIONS:
         return dict(figures(trace or _trace(job, plan)))
     # Once the pipeline is full, each further round of microbatches adds the same.
     microbatches = job.microbatches(plan)
-    rounds = max(1, job.microbatches(plan) // plan.pp)
+    rounds = max(1, microbatches // plan.pp)
     size = microbatches // rounds if plan.interleave > 1 else plan.pp
     rounds, left = divmod(microbatches, size)
     few = max(2, rounds * MAX_OPERATIONS // operations // 32)

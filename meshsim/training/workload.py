@@ -14,7 +14,7 @@ from meshsim.models.software import overlapped
 from meshsim.models.writing import Line, Sheet
 from meshsim.topology.network import Ints
 from meshsim.training.memory import held_as, resident
-from meshsim.training.program import Bucket, Program
+from meshsim.training.program import Bucket, StepProgram
 from meshsim.workloads.actions import COMPUTE_STREAM, DELAY, HOLD, Repeat
 from meshsim.workloads.indices import offsets
 from meshsim.workloads.program import Block
@@ -24,12 +24,12 @@ from meshsim_kernels.pipeline import KINDS
 _NAMES = ("forward", "backward", "backward for the input", "backward for the weights")
 
 
-def workload_of(program: Program) -> Workload:
+def workload_of(program: StepProgram) -> Workload:
     """Its ranks count in the order of the plan's mesh."""
-    return _Writer(program).workload(sustained=True)
+    return _StepWriter(program).workload(sustained=True)
 
 
-def operations_in(program: Program) -> int:
+def operations_in(program: StepProgram) -> int:
     """A little more than its workload has, without writing that."""
     pipeline = program.pipeline
     legs = 4 * (program.plan.ep > 1)
@@ -38,11 +38,10 @@ def operations_in(program: Program) -> int:
     return (pipeline.microbatches // (1 + pipeline.is_mirrored) + 2) * in_passes
 
 
-class _Writer(Sheet):
-    def __init__(self, program: Program) -> None:
-        super().__init__(
-            Ranks(program.plan, program.job.allocation, program.software), program.pace
-        )
+class _StepWriter(Sheet):
+    def __init__(self, program: StepProgram) -> None:
+        ranks = Ranks(program.plan, program.job.allocation, program.software)
+        super().__init__(ranks, program.pace)
         self.program = program
         self._pipeline = program.pipeline
         self._on_each_stage(self._begin)
@@ -99,9 +98,9 @@ class _Writer(Sheet):
     def _pass(self, number: int, syncs: bool) -> Repeat:
         """One that `syncs` waits for its weights, or sends each bucket of gradients off."""
         program = self.program
-        (chunk, kind) = divmod(number, KINDS)
+        chunk, kind = divmod(number, KINDS)
         buckets = program.buckets(chunk) if syncs else program.contents(chunk)
-        receive = program.receive * bool(self._pipeline.takes[number] >= 0)
+        receive = program.receive if self._pipeline.takes[number] >= 0 else ()
         fetches = self._fetches(chunk) if syncs and kind == FORWARD else []
 
         def write(line: Line) -> None:
@@ -148,9 +147,9 @@ class _Writer(Sheet):
         sends = gives >= 0
         is_first = (kind == FORWARD) & (microbatch == 0)
         is_last = (kind != FORWARD) & (kind != OF_INPUT) & (microbatch == microbatch.max())
-        syncs = is_first & program.overlaps_sync(FORWARD) | is_last & program.overlaps_sync(
-            BACKWARD
-        )
+        fetches = is_first & program.overlaps_sync(FORWARD)
+        reduces = is_last & program.overlaps_sync(BACKWARD)
+        syncs = fetches | reduces
 
         def each(make: Callable[..., int], *keys: Ints) -> Ints:
             """What `make` gives for each pass. It is called once for each distinct key."""

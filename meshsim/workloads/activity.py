@@ -39,7 +39,7 @@ class Activities:
     def like(self) -> Ints:
         """By row, the first that reads the same, so that a loop's rows are described only once."""
         priced = self.run.priced
-        rows = self.run.priced.rows
+        rows = priced.rows
         nbytes = (rows.amount * priced.rows_that(Communicate)).astype(np.int64)
         return first_alike(rows.action, rows.groups, rows.name, nbytes)
 
@@ -51,7 +51,7 @@ class Activities:
     def estimate(self, row: int) -> Estimate | None:
         """None if it keeps a measured time."""
         priced = self.run.priced
-        rows = self.run.priced.rows
+        rows = priced.rows
         if priced.keeps_time[row]:
             return None
         nbytes = int(rows.amount[row])
@@ -63,7 +63,7 @@ class Activities:
     def bytes_moved(self, row: int) -> int:
         """By one operation."""
         priced = self.run.priced
-        part = self.run.priced.rows.groups[row]
+        part = priced.rows.groups[row]
         origin = priced.program.groups[priced.parts[int(part)].origin]
         whole = self.transfer(row).bytes_moved(int(priced.rows.amount[row]), *origin.shape)
         return whole * len(priced.groups[part]) // len(origin)
@@ -92,8 +92,8 @@ class Activities:
 
     def spans(self) -> list[Span]:
         run = self.run
-        priced = self.run.priced
-        has_flops = self._flops[self.run.row] > 0
+        priced = run.priced
+        has_flops = self._flops[run.row] > 0
         shown = self._transfers | self._computes & ((run.end > run.start) | has_flops)
         spans = self._spans_of(np.flatnonzero(shown))
         for ranks in alike(priced.symmetry.kind_of):
@@ -135,7 +135,7 @@ class Activities:
     def last_kind(self) -> int:
         """Of the kinds of rank that end last, the one that computes longest."""
         run = self.run
-        symmetry = self.run.priced.symmetry
+        symmetry = run.priced.symmetry
         teams = np.unique(run.priced.costs.team[run.job[run.end >= run.time * (1 - _ROUNDING)]])
         starts = symmetry.kind_starts
         kinds = {k for t in teams for k in symmetry.team_kinds[starts[t] : starts[t + 1]].tolist()}
@@ -144,7 +144,7 @@ class Activities:
     def work(self, kind: int) -> float:
         """The seconds of a kind's compute, were nothing to slow it."""
         run = self.run
-        tasks = self.run.tasks_of(kind)
+        tasks = run.tasks_of(kind)
         return float(run.priced.costs.seconds[run.job[tasks[self._computes[tasks]]]].sum())
 
     def spending(
@@ -157,7 +157,7 @@ class Activities:
         a delay's purpose (the host last), or else as idle.
         """
         run = self.run
-        tasks = self.run.tasks_of(kind)
+        tasks = run.tasks_of(kind)
         tasks = tasks[run.end[tasks] > run.start[tasks]]
         held_up = self._held_up(kind)
         moments = [np.array([0.0, run.time]), run.start[tasks], run.end[tasks], *held_up]
@@ -209,7 +209,7 @@ class Activities:
         if LAUNCHING not in self._delay_actions:
             return np.empty(0), np.empty(0)
         run = self.run
-        (earlier, later) = self.run.edges
+        earlier, later = run.edges
         tasks = run.tasks_of(kind)
         is_launch = np.zeros(len(run.end), bool)
         is_launch[tasks] = self.delays_for(LAUNCHING)[run.row[tasks]]
@@ -223,7 +223,7 @@ class Activities:
 
     def _spans_of(self, tasks: Ints) -> list[Span]:
         run = self.run
-        priced = self.run.priced
+        priced = run.priced
         labels = priced.label_of[run.operation[tasks]] * ~self._transfers[tasks]
         keys = self._jobs_like(tasks) * len(priced.program.texts) + labels
         _, first, which = np.unique(keys, return_index=True, return_inverse=True)
@@ -231,7 +231,8 @@ class Activities:
         devices = {team: run.groups(team).ravel() for team in set(teams)}
         kinds = []
         for task, label, team in zip(tasks[first], labels[first], teams, strict=True):
-            is_work, is_transfer = self._computes[task], self._transfers[task]
+            is_work = self._computes[task]
+            is_transfer = self._transfers[task]
             kind: Activity = "compute" if is_work else "communication" if is_transfer else "waiting"
             flops = self._flops.item(run.row[task])
             kinds.append((kind, run.name(run.row[task], label), devices[team], flops))
@@ -240,14 +241,18 @@ class Activities:
             run.start[tasks].tolist(),
             run.end[tasks].tolist(),
         )
-        return [Span(k[0], k[1], a, b, k[2], k[3]) for k, a, b in zip(*columns, strict=True)]
+        return [
+            Span(kind, name, start, end, ranks, flops)
+            for (kind, name, ranks, flops), start, end in zip(*columns, strict=True)
+        ]
 
     def _waits(self, kind: int, devices: Ints) -> list[Span]:
         """The gaps in a rank's work. A transfer with no compute beside it is no wait, but work."""
         run = self.run
-        tasks = self.run.tasks_of(kind)
+        tasks = run.tasks_of(kind)
         lasting = tasks[run.end[tasks] > run.start[tasks]]
-        computes, transfers = lasting[self._computes[lasting]], lasting[self._transfers[lasting]]
+        computes = lasting[self._computes[lasting]]
+        transfers = lasting[self._transfers[lasting]]
         begin, until = _gaps(run.start[computes], run.end[computes], np.inf)
         gap = np.searchsorted(begin, run.start[transfers] * (1 + _ROUNDING), "right") - 1
         alone = (gap >= 0) & (run.end[transfers] <= until[gap] * (1 + _ROUNDING))
@@ -272,7 +277,8 @@ class Activities:
         priced = self.run.priced
         row = int(priced.job_row[job])
         team = priced.costs.team[job]
-        action, estimate = self.transfer(row), self.estimate(row)
+        action = self.transfer(row)
+        estimate = self.estimate(row)
         # Teams share the payload by their numbers of groups, in whole bytes that add up.
         total = self.bytes_moved(row)
         count = len(priced.groups[priced.rows.groups[row]])

@@ -90,7 +90,8 @@ class Run:
         """What the user called an operation, or else what it does."""
         program = self.priced.program
         rows = self.priced.rows
-        action, name = program.actions[rows.action[row]], program.texts[rows.name[row]]
+        action = program.actions[rows.action[row]]
+        name = program.texts[rows.name[row]]
         if isinstance(action, Communicate):
             return name or title(action.collective, action.axis, int(rows.amount[row]))
         if isinstance(action, Hold):
@@ -103,8 +104,8 @@ class Run:
 
     def _waits(self) -> Waits:
         priced = self.priced
-        rows = self.priced.rows
-        members = self.priced.symmetry.members
+        rows = priced.rows
+        members = priced.symmetry.members
         streams, stream = numbered(np.append(0, rows.stream))  # so that none stays number 0
         each = np.diff(members.starts)[rows.groups] * (1 + np.diff(rows.after_starts))
         most = int(each.take(priced.row_of).sum())
@@ -126,9 +127,10 @@ class Run:
         awaits = np.full(len(self.end), NONE)
         awaits[later[stuck]] = earlier[stuck]
         task = int(self.end.argmin())
-        path = dict[int, int]()
+        path: dict[int, int] = {}
         while task not in path:
-            path[task], task = len(path), int(awaits[task])
+            path[task] = len(path)
+            task = int(awaits[task])
         circle = list(path)[path[task] :]
         lines = []
         for task in circle[:_MOST_NAMED]:
@@ -137,6 +139,7 @@ class Run:
             ranks = name_ranks(self.groups(team).ravel().tolist())
             name = self.name(self.row[task], self.priced.label_of[op])
             lines.append(f"  operation {op}, {name}, on {ranks}")
-        lines += [f"  ... and {len(circle) - _MOST_NAMED:,} more"] * (len(circle) > _MOST_NAMED)
+        if len(circle) > _MOST_NAMED:
+            lines.append(f"  ... and {len(circle) - _MOST_NAMED:,} more")
         headline = "each of these operations waits for the next, and the last for the first:"
         return DeadlockError("\n".join([headline, *lines]))

@@ -75,7 +75,8 @@ def _shares(seconds: Counter[str], time: float) -> list[tuple[str, ...]]:
 
 
 def _spending(activities: Activities) -> Section:
-    run, kind = activities.run, activities.last_kind
+    run = activities.run
+    kind = activities.last_kind
     spent, lost = activities.spending(kind)
     seconds = Counter(
         {f"{what}, exposed" if what in lost else what: s for what, s in spent.items()}
@@ -102,7 +103,7 @@ def _path(activities: Activities) -> Section:
 def _links(run: Run) -> Section:
     """The busiest of each kind, with those that are as busy."""
     uses = link_uses(run)
-    rows = list[tuple[str, ...]]()
+    rows: list[tuple[str, ...]] = []
     for kind in list(dict.fromkeys(use.link.kind for use in uses))[:_MOST_LINKS]:
         busiest, *_ = same = [use for use in uses if use.link.kind == kind]
         alike = sum(use.alike for use in same if use.seconds > busiest.seconds * (1 - 1e-6))

@@ -100,12 +100,8 @@ class Lines:
 
     def phases(self, option: Option, line: int) -> list[Phase]:
         own = slice(*self._routes.starts[line : line + 2])
-        return [
-            Phase(
-                _flow(self._topology, option, self._routes.links[own], self._routes.shares[own]),
-                1.0,
-            )
-        ]
+        flow = _flow(self._topology, option, self._routes.links[own], self._routes.shares[own])
+        return [Phase(flow, 1.0)]
 
 
 def _efficiency(topology: Topology, option: Option) -> Floats:
@@ -155,7 +151,8 @@ def merged_links(flows: Sequence[Flow]) -> Links:
     used = np.flatnonzero(np.bincount(links))
     _, first, counts = np.unique(colour[used], return_index=True, return_counts=True)
     number = np.full(len(kinds), -1)
-    number[examples := used[first]] = np.arange(len(first))
+    examples = used[first]
+    number[examples] = np.arange(len(first))
     kept = number[links] >= 0
     starts = offsets(np.bincount(route[kept], minlength=len(flows)))
     routes = Routes(starts, number[links[kept]], seconds[kept], np.zeros(len(flows)))
@@ -173,8 +170,7 @@ def without_slack(routes: Routes, bandwidth: Floats) -> Routes:
     flows = len(routes.latency)
     links = len(bandwidth)
     route = np.repeat(np.arange(flows), np.diff(routes.starts))
-    load = routes.shares
-    load = load / bandwidth[routes.links]
+    load = routes.shares / bandwidth[routes.links]
     popularity = np.bincount(routes.links, minlength=links)[routes.links]
     tightest = np.lexsort([popularity, _rounded(load), route])[routes.starts[1:] - 1]
     pairs, which = np.unique(

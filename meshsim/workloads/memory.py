@@ -74,7 +74,7 @@ class LiveMemory:
     def _of_kind(self, ranks: Ints) -> Iterator[Ledger]:
         """Ranks of one kind allocate at the same times, but their shards may differ in size."""
         run = self._run
-        rows = self._run.priced.rows
+        rows = run.priced.rows
         tasks = run.tasks_of(run.priced.symmetry.kind_of[ranks[0]])
         tasks = tasks[self._holds[run.row[tasks]]]
         # At one instant, the order is that in which they were written.
@@ -82,9 +82,8 @@ class LiveMemory:
         row = run.row[tasks]
         keys = rows.action[row] * len(run.priced.groups) + rows.groups[row]
         _, first, which = np.unique(keys, return_index=True, return_inverse=True)
-        uneven = {
-            i: s[ranks] for i, r in enumerate(row[first]) if (s := self._sizes(r)) is not None
-        }
+        by_rank = enumerate(map(self._sizes, row[first]))
+        uneven = {i: sizes[ranks] for i, sizes in by_rank if sizes is not None}
         for same in alike(*uneven.values()) if uneven else [np.arange(len(ranks))]:
             sizes = np.ones(len(first))
             sizes[list(uneven)] = [each[same[0]] for each in uneven.values()]
@@ -99,7 +98,6 @@ class LiveMemory:
         if not isinstance(action, Hold) or action.sizes is None:
             return None
         sizes = np.zeros(priced.program.ranks, np.int64)
-        sizes[priced.program.groups[priced.parts[priced.rows.groups[row]].origin][:, 0]] = (
-            action.sizes
-        )
+        origin = priced.parts[priced.rows.groups[row]].origin
+        sizes[priced.program.groups[origin][:, 0]] = action.sizes
         return sizes

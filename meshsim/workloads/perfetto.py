@@ -33,7 +33,8 @@ def _entries(track: Timeline, times: str, tids: Iterator[int]) -> Iterator[dict[
         # Perfetto rounds a start and a length to nanoseconds, so round the two ends first.
         start, end = round(span.start * 1e9), round(span.end * 1e9)
         free = (tid for tid, (kind, last) in threads.items() if kind == span.kind and last <= start)
-        where = {"pid": pid, "tid": (tid := next(free, 0) or next(tids))}
+        tid = next(free, 0) or next(tids)
+        where = {"pid": pid, "tid": tid}
         if tid not in threads:
             yield {"name": "thread_name", "ph": "M", **where, "args": {"name": span.kind}}
         threads[tid] = span.kind, end

@@ -90,10 +90,11 @@ class Priced:
             within_limit(int(teams[self.row_of].sum()), "operations on ranks that differ")
             self.job_row = np.repeat(rows, teams)
         team = runs(first_team[self.rows.groups], teams)
-        self._seconds, self._speed = np.zeros(len(team)), np.ones(len(team))
+        self._seconds = np.zeros(len(team))
+        self._speed = np.ones(len(team))
         self._alone = np.zeros(len(team))
         self._plan = np.zeros(len(team), np.int64)
-        self._plans = list[list[Phase]]([[]])
+        self._plans: list[list[Phase]] = [[]]
         self._flows: dict[Hashable, tuple[int, Flow]] = {}
         self.kernels: list[tuple[Compute, DeviceType]] = []
         self.is_transfer = np.zeros(len(team), bool)
@@ -136,9 +137,8 @@ class Priced:
         marks: list[Ints | None] = [None] * len(self.groups)
         for number, (groups, topology) in enumerate(zip(self.groups, self.topologies, strict=True)):
             if groups.shape[1] == 1 and len(network_of(topology).device_types) > 1:
-                marks[number] = network_of(topology).device_type[
-                    self.hardware.devices[groups[:, 0]]
-                ]
+                devices = self.hardware.devices[groups[:, 0]]
+                marks[number] = network_of(topology).device_type[devices]
         apart = [isinstance(a, Communicate) and not a.in_step for a in self.program.actions]
         for number in set(self.rows.groups[np.array(apart, bool)[self.rows.action]].tolist()):
             if min(self.groups[number].shape) > 1:
@@ -221,7 +221,8 @@ class Priced:
 
     def _price_sizes(self, rows: Ints, phases: Callable[[Option, int, Team], list[Phase]]) -> None:
         """Rows that differ only in their bytes, and in which of the groups they are for."""
-        sizes, parts = self.rows.amount[rows], self.rows.groups[rows]
+        sizes = self.rows.amount[rows]
+        parts = self.rows.groups[rows]
         action = self.program.actions[self.rows.action[rows[0]]]
         placement = self.placement(parts[0])
         assert isinstance(action, Communicate)

@@ -82,7 +82,8 @@ class Draft:
         """For rows of ranks or, from a flat array, ranks that each act alone."""
         groups = groups[:, None] if groups.ndim == 1 else groups
         number = self._group_numbers.setdefault((digest(groups), tag), len(self.groups))
-        self.groups += [groups] * (number == len(self.groups))
+        if number == len(self.groups):
+            self.groups.append(groups)
         return number
 
     def action(self, action: Action) -> int:
@@ -114,7 +115,8 @@ class Draft:
 
     def block(self, write: Callable[[], object]) -> Repeat:
         """The rows that `write` adds make a block of their own, which the result repeats."""
-        outer, self._rows, self._after = (self._rows, self._after), array("d"), array("q")
+        outer = self._rows, self._after
+        self._rows, self._after = array("d"), array("q")
         write()
         self._blocks.append(self._open_block())
         self._rows, self._after = outer

@@ -131,7 +131,8 @@ class Recorder:
 
     def _require_room(self, new: Footprint, is_input: bool) -> None:
         """Stop the program at the line that goes past the limit, as a real device would."""
-        ranks, topology = new.mesh.ranks, new.mesh.topology
+        ranks = new.mesh.ranks
+        topology = new.mesh.topology
         if (missing := topology.size - len(self._live)) > 0:
             self._live, self._peaks = (np.pad(a, (0, missing)) for a in (self._live, self._peaks))
         live = self._live[ranks] + new.nbytes

@@ -46,7 +46,8 @@ def resized(program: Program, ranks: int, axis: str | ArrayLike | None) -> Progr
     groups: dict[tuple[int, bool], tuple[int, Ints, Ints]] = {}
 
     def changed(action_number: int, groups_number: int) -> tuple[int, int]:
-        action, before = program.actions[action_number], program.groups[groups_number]
+        action = program.actions[action_number]
+        before = program.groups[groups_number]
         grows = _grows(action, before, stretch)
         if (key := (groups_number, grows)) not in groups:
             groups[key] = len(groups), *(_grown if grows else _repeated)(before, stretch)

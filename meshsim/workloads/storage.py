@@ -76,7 +76,8 @@ def action_from_json(text: str) -> Action:
 
 
 def _rows(block: Block) -> Iterator[tuple[Any, ...]]:
-    starts, after = block.after_starts.tolist(), block.after.tolist()
+    starts = block.after_starts.tolist()
+    after = block.after.tolist()
     waits = map(after.__getitem__, map(slice, starts, starts[1:]))
     return zip(*(column.tolist() for column in block[:5]), waits, strict=True)
 
@@ -84,8 +85,8 @@ def _rows(block: Block) -> Iterator[tuple[Any, ...]]:
 def _groups_as_json(groups: Ints) -> dict[str, Any]:
     """As a layout, if strides give these ranks. Then a million take no more room than two."""
     ranks = groups.ravel()
-    shape = list[int]()
-    stride = list[int]()
+    shape: list[int] = []
+    stride: list[int] = []
     while len(ranks) > 1:
         steps = np.diff(ranks)
         run = int(np.append(steps != steps[0], True).argmax()) + 1
@@ -127,7 +128,8 @@ def _program(document: dict[str, Any]) -> Program:
     listed = sum(len(each["from"]) * math.prod(each["shape"]) for each in document["groups"])
     whole_number(listed, "the number of ranks in all groups", WorkloadError, 0, MAX_LISTED_RANKS)
     axes = tuple((checked_text(a, "an axis"), device_count(n)) for a, n in document["axes"])
-    devices, lost = document["devices"], document["interference"]
+    devices = document["devices"]
+    lost = document["interference"]
     devices = None if devices is None else checked_groups(devices, MAX_DEVICES, "devices").ravel()
     if ranks not in {math.prod(n for _, n in axes) if axes else ranks} & {
         ranks if devices is None else len(devices)

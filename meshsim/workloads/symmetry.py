@@ -80,7 +80,8 @@ def _with_teams(kind_of: Ints, kinds: int, groups: Sequence[Ints]) -> Symmetry:
         team_of.append(team)
     none = np.empty(0, np.int64)
     sizes = [len(each) for each in present]
-    kind, team = np.concatenate([none, *present]), np.concatenate([none, *team_of])
+    kind = np.concatenate([none, *present])
+    team = np.concatenate([none, *team_of])
     first_team = offsets(counts)
     overall = team + np.repeat(first_team[:-1], sizes)
     return Symmetry(

@@ -20,7 +20,8 @@ def axis_label(axis: str | tuple[str, ...]) -> str:
 
 
 def title(collective: str, axis: str | tuple[str, ...], nbytes: int | None = None) -> str:
-    """
+    """What a trace calls a collective that has no name.
+
     >>> title("all_gather", ("dp", "cp"), 2048), title("send", ())
     ('all_gather over dp,cp (2 KiB)', 'send')
     """
@@ -134,10 +135,12 @@ def timelines(spans: Sequence[Span]) -> list[Timeline]:
     """Sort ranks into classes that no span tells apart, so that a large mesh needs few rows."""
     by_array = {id(span.ranks): span.ranks for span in spans}
     size = max((int(ranks.max()) + 1 for ranks in by_array.values()), default=0)
-    kind, kinds = np.zeros(size, np.int64), 1  # 0 is for ranks that take no part
+    kind = np.zeros(size, np.int64)  # 0 is for ranks that take no part
+    kinds = 1
     for ranks in by_array.values():
         old, position = np.unique(kind[ranks], return_inverse=True)
-        kind[ranks], kinds = kinds + position, kinds + len(old)
+        kind[ranks] = kinds + position
+        kinds += len(old)
     found = {int(kind[ranks[0]]): Timeline(ranks, []) for ranks in alike(kind) if kind[ranks[0]]}
     kinds_in = {key: np.unique(kind[ranks]).tolist() for key, ranks in by_array.items()}
     for span in spans:

@@ -233,12 +233,14 @@ class Trace:
         return f"{counted(self.workload.ranks, 'rank')} on {self._hardware.topology.name}"
 
     def _figures(self) -> dict[str, str]:
-        return {
+        figures = {
             f"{self._hardware.times} time": format_time(self.time),
             "exposed communication": format_time(self.exposed_communication),
             "bytes moved": format_size(self.bytes_moved),
-            **({"peak memory": format_size(peak)} if (peak := self.peak_memory) else {}),
         }
+        if self.peak_memory:
+            figures["peak memory"] = format_size(self.peak_memory)
+        return figures
 
     def _verdicts(self) -> list[str]:
         """The steady step, whether the peak fits, and what was priced with no model."""
@@ -253,10 +255,9 @@ class Trace:
     def _overflow(self) -> list[str]:
         topology = self._hardware.topology
         for rank, peak in self.peak_memory_by_rank.items():
-            if rank < topology.size and peak > (
-                (room := topology.device_type(rank).memory) or peak
-            ):
-                held = f"{format_size(peak)}, and has {format_size(room or 0)}"
+            room = topology.device_type(rank).memory if rank < topology.size else None
+            if room and peak > room:
+                held = f"{format_size(peak)}, and has {format_size(room)}"
                 return [f"It does not fit: rank {rank} needs {held}."]
         return []
 
@@ -268,7 +269,9 @@ class Trace:
         times = self._hardware.times
         lines = [tables.event_table(self.events, times)] if self.events else []
         if any(span.kind != "communication" for span in self.spans):
-            lines += [""] * bool(lines) + [tables.clock_table(self.spans, times), ""]
+            if lines:
+                lines.append("")
+            lines += [tables.clock_table(self.spans, times), ""]
         moved = format_size(self.bytes_moved)
         lines.append(f"{times.capitalize()} {format_time(self.time)} in all, moving {moved}.")
         activities = self._outcome.activities

@@ -37,11 +37,12 @@ class LinkUse(NamedTuple):
 def calls_in(activities: Activities) -> list[Calls]:
     """Those that were priced."""
     priced = activities.run.priced
-    found = dict[Hashable, Calls]()
+    found: dict[Hashable, Calls] = {}
     for row, count in activities.transfer_rows():
         if not (estimate := activities.estimate(row)):
             continue
-        key = (part := priced.rows.groups[row]), choice_of(estimate)
+        part = priced.rows.groups[row]
+        key = part, choice_of(estimate)
         before = found.get(key) or Calls(estimate, 0, priced.parts[part].which, 0)
         found[key] = before._replace(
             nbytes=before.nbytes + count * estimate.nbytes,
@@ -84,9 +85,8 @@ def traffic_matrix(activities: Activities) -> Floats:
 
 def _between_ranks(activities: Activities) -> Iterator[Batch]:
     for estimate, nbytes, which, moved in calls_in(activities):
-        if written_schedule(
-            estimate
-        ).switches:  # a switch is no rank, so take the payload as sent directly
+        if written_schedule(estimate).switches:
+            # A switch is no rank, so take the payload as sent directly.
             yield _evenly(priced_placement(estimate).groups[which], moved)
         else:
             yield from batches_of(estimate, nbytes, which)
@@ -95,7 +95,8 @@ def _between_ranks(activities: Activities) -> Iterator[Batch]:
 
 def link_uses(run: Run) -> list[LinkUse]:
     """The busiest first."""
-    costs, (routes, examples, counts) = run.priced.costs, run.priced.links
+    costs = run.priced.costs
+    routes, examples, counts = run.priced.links
     plans = len(costs.phase_starts) - 1
     by_plan = np.bincount(costs.plan[run.job], costs.nbytes[run.job], plans)
     by_phase = np.repeat(by_plan, np.diff(costs.phase_starts)) * costs.phase_size

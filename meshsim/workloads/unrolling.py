@@ -14,7 +14,7 @@ from meshsim.workloads.program import Block, Program, within_limit
 from meshsim_kernels.waits import NONE, Indices
 
 
-class Part(NamedTuple):
+class Subset(NamedTuple):
     """Some of one of the program's sets of groups."""
 
     origin: int
@@ -29,7 +29,7 @@ class Unrolled(NamedTuple):
     """
 
     rows: Block
-    parts: list[Part]
+    parts: list[Subset]
     row: Indices  # by operation
     label: Indices  # the name of the outermost repeat that it is in
 
@@ -61,7 +61,7 @@ def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
 class _Unroller:
     def __init__(self, program: Program) -> None:
         self.rows: list[tuple[Ints | Floats, ...]] = []
-        self.parts = [Part(i, np.arange(len(each))) for i, each in enumerate(program.groups)]
+        self.parts = [Subset(i, np.arange(len(each))) for i, each in enumerate(program.groups)]
         self._program = program
         self._count = 0
         self._is_repeat = program.actions_that(Repeat)
@@ -78,14 +78,13 @@ class _Unroller:
 
     def _written_out(self, number: int, ranks: int) -> tuple[Indices, Indices]:
         block = self._program.blocks[number]
-        (sets, set_of, calls, call_of) = self._used_in(number)
+        sets, set_of, calls, call_of = self._used_in(number)
         parts = {groups: self._part(groups, ranks) for groups in sets}
         pieces = [self._repeated(action, parts[groups], times) for action, groups, times in calls]
         part_of = np.array([*parts.values()], int)[set_of]
         sizes = [len(p[0]) for p in pieces]
-        if (
-            key := (number, *sizes, *(part == NONE for part in parts.values()))
-        ) not in self._shapes:
+        key = number, *sizes, *(part == NONE for part in parts.values())
+        if key not in self._shapes:
             self._shapes[key] = self._shape(block, part_of != NONE, np.array(sizes, int), call_of)
         plain, waits, copied, outer = self._shapes[key]
         columns = block.action, block.amount, part_of, block.stream, block.name
@@ -124,7 +123,8 @@ class _Unroller:
             return _Shape(slice(None), (counts, ahead), rows, np.zeros(len(plain), np.int32))
         lengths = plain.astype(np.int64)
         starts = sizes.sum() + np.cumsum(plain) - 1
-        lengths[repeats], starts[repeats] = sizes[call_of], offsets(sizes)[call_of]
+        lengths[repeats] = sizes[call_of]
+        starts[repeats] = offsets(sizes)[call_of]
         places = offsets(lengths)
         waiter = np.repeat(np.arange(len(plain)), np.diff(block.after_starts))
         kept = plain[waiter] & (lengths[block.after] > 0)
@@ -150,19 +150,19 @@ class _Unroller:
         if (groups, ranks) not in self._within:
             origin, which = self.parts[ranks]
             present = np.zeros(self._program.ranks, bool)
-            present[members := self._program.groups[origin][which]] = True
+            members = self._program.groups[origin][which]
+            present[members] = True
             inside = np.count_nonzero(present[whole], axis=1)
             if len(cut := whole[inside % whole.shape[1] > 0]):
                 raise WorkloadError(
                     f"a repeat on {name_ranks(members.ravel().tolist())} has only part of the "
                     f"group of {name_ranks(cut[0].tolist())}. Give it all of that, or none."
                 )
-            self._within[groups, ranks] = self._numbered(
-                Part(groups, np.flatnonzero(inside)), ranks
-            )
+            part = Subset(groups, np.flatnonzero(inside))
+            self._within[groups, ranks] = self._numbered(part, ranks)
         return self._within[groups, ranks]
 
-    def _numbered(self, part: Part, ranks: int) -> int:
+    def _numbered(self, part: Subset, ranks: int) -> int:
         for known in (part.origin, ranks):
             origin, which = self.parts[known]
             if origin == part.origin and len(which) == len(part.which):

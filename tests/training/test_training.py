@@ -14,7 +14,7 @@ from meshsim.models import Experts, Layer
 from meshsim.topology import DeviceType
 from meshsim.training import Parallelism, Software, Transformer, model, step
 from meshsim.training.memory import screened_memory
-from meshsim.training.program import Program
+from meshsim.training.program import StepProgram
 from meshsim.training.screening import Screen, kernel_bound
 
 GPT3 = model("gpt3-175b")
@@ -268,7 +268,7 @@ def test_the_trace_the_breakdown_and_the_time_agree(plan, tied, software):
     assert trace.time == found.time == ms.predict(trace.workload, found.mesh).time
     assert trace.peak_memory == found.memory.total == screened_memory(found._job, plan).total
     screen = Screen(found._job, [plan])
-    program = Program(found._job, plan)
+    program = StepProgram(found._job, plan)
     bounds = [
         kernel_bound(found._job, plan),
         screen.rough_bound(program.model_parts.plain, program.pipeline),
@@ -290,7 +290,7 @@ def test_the_trace_the_breakdown_and_the_time_agree(plan, tied, software):
 def test_the_screen_is_a_bound_where_only_some_stages_straddle_nodes():
     plan = Parallelism(dp=2, tp=4, pp=2, recompute="full")
     found = step(SMALL, plan, ms.hardware("dgx-a100", 3, 6), 4, 8192)
-    assert Screen(found._job, [plan]).bounds(Program(found._job, plan))[0][0] <= found.time
+    assert Screen(found._job, [plan]).bounds(StepProgram(found._job, plan))[0][0] <= found.time
 
 
 def test_a_trace_prints_and_saves(tmp_path):

@@ -11,7 +11,7 @@ import meshsim as ms
 from meshsim.cli import main
 from meshsim.topology import DeviceType
 from meshsim.training import Parallelism, Transformer, contest, search, searching, step
-from meshsim.training.shortlist import Level
+from meshsim.training.shortlist import Tightness
 
 MODEL = Transformer(2, 4096, 32, 2, 8192, vocab=32000, gated=True, experts=2)
 CHIP = DeviceType("h100", "5.7GB", "3TB/s", {"bfloat16": 1e15})
@@ -76,7 +76,7 @@ def test_the_best_is_found_with_most_plans_unscreened(found):
     fresh = search(MODEL, CLUSTER, batch=4, seq=2048)
     assert fresh[0].time == min(each.time for each in found)
     levels = [entry.level for entry in fresh._steps.contest.shortlist.entries]
-    assert levels.count(Level.SCHEDULE) < len(levels) / 2
+    assert levels.count(Tightness.SCHEDULE) < len(levels) / 2
     assert list(pickle.loads(pickle.dumps(fresh))[:3]) == list(found[:3])
 
 
