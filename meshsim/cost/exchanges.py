@@ -22,7 +22,7 @@ class Outline(Schedule):
     _fan_in: int = 0
 
     @property
-    def _pattern(self) -> tuple[Step, ...]:
+    def _priced_steps(self) -> tuple[Step, ...]:
         return self._steps
 
     def __reduce__(self) -> tuple[Any, ...]:
