@@ -127,7 +127,8 @@ def whole_number(
     value: object, what: str, error: type[MeshsimError], low: int = 1, high: int | None = None
 ) -> int:
     """Return `value` as an int from `low` to `high` inclusive, or raise `error`."""
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+    # A plain int is tried first, since asking an abstract class takes several times as long.
+    if isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool):
         number = int(value)
         if low <= number and (high is None or number <= high):
             return number

@@ -1,5 +1,6 @@
 """The Layout type, and the operations that only rearrange its modes."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeGuard, overload
@@ -17,7 +18,6 @@ from meshsim.layout.int_tuple import (
     flatten,
     has_none,
     match_structure,
-    product,
     suffix_product,
 )
 from meshsim.support.display import picture
@@ -93,7 +93,7 @@ class Layout(LayoutBase):
         Returns:
             The product of the extents.
         """
-        return product(self.shape)
+        return math.prod(flatten(self.shape))
 
     def cosize(self) -> int:
         """Measure the room that the indices take.

@@ -55,11 +55,12 @@ def deeper(depth: int) -> int:
 
 def checked(x: object, depth: int = 0) -> IntTuple:
     """`x` with plain ints at its leaves, if it is an integer tuple."""
-    if is_int(x):
-        return int(x)
-    if not is_tuple(x):
+    if isinstance(x, tuple):
+        depth = deeper(depth)
+        return tuple([checked(item, depth) for item in x])
+    if not is_int(x):
         raise LayoutError(f"expected an integer or a tuple, not the {type(x).__name__} {x!r}.")
-    return tuple(checked(item, deeper(depth)) for item in x)
+    return int(x)
 
 
 def paired(caller: str, *tuples: Any) -> Iterator[tuple[Any, ...]]:
@@ -72,12 +73,17 @@ def paired(caller: str, *tuples: Any) -> Iterator[tuple[Any, ...]]:
     return zip(*tuples, strict=True)
 
 
-def _leaves(x: Any, depth: int) -> Iterator[Any]:
-    if is_tuple(x):
-        for item in x:
-            yield from _leaves(item, deeper(depth))
-    else:
-        yield x
+def _leaves(x: Any, depth: int) -> tuple[Any, ...]:
+    if not isinstance(x, tuple):
+        return (x,)
+    depth = deeper(depth)
+    leaves: list[Any] = []
+    for item in x:
+        if isinstance(item, tuple):
+            leaves += _leaves(item, depth)
+        else:
+            leaves.append(item)
+    return tuple(leaves)
 
 
 def as_tuple(x: IntTuple) -> tuple[IntTuple, ...]:
@@ -105,7 +111,7 @@ def flatten(t: IntTuple) -> tuple[int, ...]:
         >>> flatten((2, (3, (4,))))
         (2, 3, 4)
     """
-    return tuple(_leaves(t, 0))
+    return _leaves(t, 0)
 
 
 def has_none(a: Coordinate) -> bool:

@@ -38,7 +38,9 @@ def on_channels(steps: Sequence[Step], orders: Ints) -> list[Step]:
     The steps call the ranks 0, 1, 2, ... in ring order, and have one chunk for each. On channel c,
     the rank that they call r is `orders[c, r]`, and it is the c-th chunk of each part that moves.
     """
-    channels = len(orders)
+    channels, n = orders.shape
+    if channels == 1 and np.array_equal(orders[0], np.arange(n)):
+        return list(steps)
 
     @functools.cache  # the phases of a ring share their pairs, which may be a million
     def on_every_channel(pairs: Pairs) -> Pairs:

@@ -33,11 +33,20 @@ def test_causal_attention_counts_what_its_mask_leaves(seq, kv_seq, window):
     assert op.nbytes == 2 * (2 * 6 * seq + 2 * 3 * mask.any(axis=0).sum()) * 8 * 2
 
 
-def test_the_backward_pass_has_five_products_and_the_gradients():
-    forward = Attention(2, 4, 16, 8)
+def test_both_passes_of_attention_count_what_pytorch_does(torch):
+    from torch.utils.flop_counter import sdpa_backward_flop_count, sdpa_flop_count
+
+    q, k, v = (torch.ones(2, 4, seq, 8, requires_grad=True) for seq in (16, 24, 24))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    out.sum().backward()
+    tensors = sum(each.nbytes for each in (q, k, v, out))
+    gradients = sum(each.nbytes for each in (q.grad, k.grad, v.grad, torch.ones_like(out)))
+
+    forward = Attention(2, 4, 16, 8, kv_seq=24, dtype="float32")
     backward = dataclasses.replace(forward, backward=True)
-    assert forward.flops == 4 * 2 * 4 * 16 * 16 * 8
-    assert (backward.flops, backward.nbytes) == (2.5 * forward.flops, 2 * forward.nbytes)
+    assert forward.flops == sdpa_flop_count(q.shape, k.shape, v.shape)
+    assert backward.flops == sdpa_backward_flop_count(out.shape, q.shape, k.shape, v.shape)
+    assert (forward.nbytes, backward.nbytes) == (tensors, tensors + gradients)
 
 
 @pytest.mark.parametrize(

@@ -99,13 +99,12 @@ def test_time_grows_with_every_size(name):
     device = ms.hardware(name).device_type(0)
     shrank = []
     for op in random_kernels(100, 1):
+        before = seconds(op, device)
         for field, size in dataclasses.asdict(op).items():
             if type(size) is int and field != "kv_heads":
                 step = op.kv_heads if field == "heads" else 1
                 for larger in (size + step, 2 * size):
-                    if seconds(dataclasses.replace(op, **{field: larger}), device) < seconds(
-                        op, device
-                    ):
+                    if seconds(dataclasses.replace(op, **{field: larger}), device) < before:
                         shrank.append((op, field, larger))
     assert shrank == []
 

@@ -112,7 +112,8 @@ def test_the_proof_catches_a_faulty_transfer(collective, algorithm, fault):
             caught += 1
         elif collective == "barrier":
             # Hearing twice is harmless, so it is a barrier if all still hear from all.
-            heard = rebuilt(faulty, faulty.transfers(), "all_reduce").run(np.eye(faulty.ranks))
+            voices = np.eye(faulty.ranks, dtype=np.int64)
+            heard = rebuilt(faulty, faulty.transfers(), "all_reduce").run(voices)
             assert np.all(heard)
         else:
             # A partial sum that goes to the wrong rank can still reach the root by way of it.
@@ -191,6 +192,21 @@ def test_a_ring_rounds_at_each_hop_in_ring_order():
         )
 
 
+def test_a_ring_on_channels_is_the_plain_ring_along_each_of_them():
+    """Each chunk visits every rank once, always by the ring of its own channel."""
+    n, channels = 12, 4
+    schedule = ms.schedule("reduce_scatter", "ring", tp.cluster(3, 4))
+    assert schedule.chunks == n * channels
+    for channel in range(channels):
+        own = [t for t in schedule.transfers() if t.chunk % channels == channel]
+        assert len({(t.src, t.dst) for t in own}) == n
+        for owner in range(n):
+            hops = [t for t in own if t.chunk // channels == owner]
+            assert [t.src for t in hops[1:]] == [t.dst for t in hops[:-1]]
+            assert sorted([hops[0].src, *(t.dst for t in hops)]) == list(range(n))
+            assert hops[-1].dst == owner
+
+
 def test_a_permute_leaves_zeros_where_nothing_arrives():
     schedule = ms.schedule("permute", "direct", 3, pairs=[(0, 2), (1, 1)])
     schedule.verify()
@@ -247,7 +263,7 @@ def test_a_users_algorithm_is_proved_run_and_priced(monkeypatch):
     switch = tp.switch(8, "1GB/s", "1us", reduces=True)
     before = ms.estimate("all_reduce", 0, switch).time
     ms.register_algorithm("mine", "all_reduce", through_a_switch)
-    x = ms.from_shards(np.eye(8), ms.Mesh({"x": 8}, switch), P(unreduced={"x"}))
+    x = ms.from_shards(np.eye(8, dtype=np.int64), ms.Mesh({"x": 8}, switch), P(unreduced={"x"}))
     assert np.asarray(ms.all_reduce(x, "x", algorithm="mine")).tolist() == [1] * 8
     assert ms.estimate("all_reduce", "1GB", switch, algorithm="mine").time == pytest.approx(
         2 + before

@@ -68,11 +68,12 @@ def test_a_bundle_knows_its_narrowest_link(monkeypatch):
     assert router.widths[up] == 4
 
 
-def test_names_that_are_spelt_late_are_the_same_names():
+def test_names_that_are_spelt_late_are_the_same_names(tmp_path):
     topology = cluster(2, 2)
-    assert list(topology.graph)[4:8] == ["nvswitch0", "nvswitch1", "nic0.0", "nic0.1"]
-    assert ms.Topology(topology.graph)._network.names == tuple(topology._network.names)
-    assert repr(topology._network.names) == repr(tuple(topology.graph))
+    nics = ["nic0.0", "nic0.1", "nic1.0", "nic1.1"]
+    assert list(topology.graph)[:10] == [0, 1, 2, 3, "nvswitch0", "nvswitch1", *nics]
+    topology.save(tmp_path / "t.json")  # which lists every name
+    assert ms.Topology.load(tmp_path / "t.json") == cluster(2, 2)
 
     wiring = Wiring(1)
     wiring.numbered_switches(Numbered("nic", 2, 2), -1)

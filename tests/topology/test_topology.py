@@ -187,13 +187,11 @@ def odd_graph():
 )
 def test_a_topology_saves_loads_and_pickles_whole(topology, tmp_path):
     topology.save(tmp_path / "t.json")
+    time = ms.estimate("all_reduce", "1MB", topology).time
     for copy in (Topology.load(tmp_path / "t.json"), pickle.loads(pickle.dumps(topology))):
         assert (copy, copy.name, copy.devices) == (topology, topology.name, topology.devices)
         assert nx.utils.graphs_equal(copy.graph, topology.graph)
-        assert (
-            ms.estimate("all_reduce", "1MB", copy).time
-            == ms.estimate("all_reduce", "1MB", topology).time
-        )
+        assert ms.estimate("all_reduce", "1MB", copy).time == time
     assert os.listdir(tmp_path) == ["t.json"]
 
 
