@@ -126,8 +126,11 @@ class Schedule:
         return run_on_buffers(self._goal, self.chunks, shape, tables, buffers, op)
 
     @cached_property
-    def _priced_steps(self) -> tuple[Step, ...]:
-        """The steps to price. Those of a builder are plain, and may spell out a pipeline."""
+    def _pattern(self) -> tuple[Step, ...]:
+        """The steps to price. Those of a builder are plain, and may spell out a pipeline.
+
+        The subclass in cost/exchanges.py overrides this and `_fan_in`.
+        """
         return self._steps if self._recipe else with_pipelines(self._steps)
 
     @cached_property
@@ -193,7 +196,7 @@ def written_steps(schedule: Schedule) -> tuple[Step, ...]:
 
 def priced_steps(schedule: Schedule) -> tuple[Step, ...]:
     """As `written_steps`, but a pipeline that a builder wrote out is one repeated step."""
-    return schedule._priced_steps
+    return schedule._pattern
 
 
 def fan_in_of(schedule: Schedule) -> int:
