@@ -126,7 +126,7 @@ class Schedule:
         return run_on_buffers(self._goal, self.chunks, shape, tables, buffers, op)
 
     @cached_property
-    def _pattern(self) -> tuple[Step, ...]:
+    def _priced_steps(self) -> tuple[Step, ...]:
         """The steps to price. Those of a builder are plain, and may spell out a pipeline.
 
         The subclass in cost/exchanges.py overrides this and `_fan_in`.
@@ -196,7 +196,7 @@ def written_steps(schedule: Schedule) -> tuple[Step, ...]:
 
 def priced_steps(schedule: Schedule) -> tuple[Step, ...]:
     """As `written_steps`, but a pipeline that a builder wrote out is one repeated step."""
-    return schedule._pattern
+    return schedule._priced_steps
 
 
 def fan_in_of(schedule: Schedule) -> int:
