@@ -1,5 +1,6 @@
 """Measurements from a CSV file."""
 
+import contextlib
 import csv
 import io
 import os
@@ -22,6 +23,8 @@ _FIELDS = {
 _REQUIRED = ("collective", "nodes", "devices_per_node", "bytes", "time")
 _BY_LETTERS = {name.replace("_", ""): name for name in COLLECTIVES}
 _LINES_BEFORE_HEADER = 50
+_DELIMITERS = ",;\t|"
+_AROUND_COLLECTIVE = re.compile(r"\W{0,9}collective\W{0,9}", re.IGNORECASE)
 
 
 def _column_name(cell: str) -> str:
@@ -29,24 +32,42 @@ def _column_name(cell: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", re.sub("[\u00b5\u03bc]", "u", cell.lower())))
 
 
+def _as_header(line: str) -> tuple[str, list[str]] | None:
+    """A line's delimiter and column names, if it has a column "collective".
+
+    The sniffer sees only what stands round that name. Shown more, it would take a decimal
+    comma, or one in a note, for the delimiter.
+    """
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    words_and_delimiters = re.sub(rf"[^\w{_DELIMITERS}]|_", "", line)
+    for sample in _AROUND_COLLECTIVE.findall(words_and_delimiters)[:10]:
+        with contextlib.suppress(csv.Error):
+            delimiter = sniffer.sniff(sample, _DELIMITERS).delimiter
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if "collective" in (names := [_column_name(cell) for cell in cells]):
+                return delimiter, names
+    return None
+
+
 def _header(path: str, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The line, delimiter and column names of the first line that has a column "collective"."""
+    """The header's line number, delimiter and column names. Lines above it are titles."""
     for number, line in enumerate(lines[:_LINES_BEFORE_HEADER], start=1):
-        for delimiter in ",;\t|":
-            names = [_column_name(cell) for cell in line.split(delimiter)]
-            if "collective" in names and len(names) > 1:
-                fields = [_FIELDS[name] for name in names if name in _FIELDS]
-                for field in {*_REQUIRED, *fields}:
-                    if fields.count(field) != 1:
-                        allowed = " or ".join(n for n in _FIELDS if _FIELDS[n] == field)
-                        raise FormatError(
-                            f"{path}, line {number}: the header needs one column {allowed}, "
-                            f"and has {fields.count(field)}."
-                        )
-                return number, delimiter, names
+        if header := _as_header(line):
+            _require_each_field_once(f"{path}, line {number}", header[1])
+            return number, *header
     raise FormatError(
-        f"{path} has no header with collective, nodes, devices_per_node, bytes and time_us."
+        f"{path} has no header with collective, nodes, devices_per_node, bytes and time_us. "
+        "Commas, semicolons, tabs or bars must separate them."
     )
+
+
+def _require_each_field_once(where: str, names: list[str]) -> None:
+    fields = [_FIELDS[name] for name in names if name in _FIELDS]
+    for field in (*_REQUIRED, *fields):
+        if (count := fields.count(field)) != 1:
+            allowed = " or ".join(name for name in _FIELDS if _FIELDS[name] == field)
+            raise FormatError(f"{where}: the header needs one column {allowed}, and has {count}.")
 
 
 def _records(path: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -98,7 +119,8 @@ def _plain_number(text: str, decimal: str | None) -> str:
     text = re.sub(r"(?<=\d)[\s'\u2019_](?=\d{3})", "", text)
     if "," in text and decimal is None:
         raise FormatError(
-            f"the comma in {text!r} could be a decimal mark or group thousands. Pass decimal=."
+            f"the comma in {text!r} could be a decimal mark or group thousands, and the file's "
+            "other numbers do not settle it. Pass decimal= (--decimal)."
         )
     grouping = "." if decimal == "," else ","
     if grouping in text and not re.fullmatch(rf"\d{{1,3}}(\{grouping}\d{{3}})+(\D.*)?", text):

@@ -185,6 +185,9 @@ CSV = HEADER + "".join(f"all_reduce,2,2,{size},{time}\n" for size, time in TIMES
         .replace("time_us", "Time (\u00b5s)")
         .replace("all_reduce", "AllReduce"),
         CSV.replace("1024,", '"1,024",').replace("9100", "9.1 ms").replace("1048576", "1MiB"),
+        CSV.replace(",", ";").replace(".", ",").replace("us\n", "us;notes, a, b, c, d, e, f\n"),
+        CSV.replace("time_us", '"time, us"'),
+        "Times of one collective, on two nodes\n" + CSV.replace(",", " | "),
         "time,nbytes,collective,devices_per_node,nodes\n"
         + "".join(f"{time}e-6,{size},all_reduce,2.0,2\n" for size, time in TIMES.items()),
     ],
@@ -206,6 +209,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(saved, text):
             CSV.replace("us\n", "us,algorithm\n").replace("21.5", "21.5,\uff52ing"),
             "line 2.*algorithm",
         ),
+        (CSV.replace(",", " "), "no header.*semicolons"),
         (HEADER, "no rows"),
     ],
 )
