@@ -5,6 +5,7 @@ whose links to the outside are far slower. Shards are taken to be even: collecti
 and so take no less.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -86,10 +87,13 @@ class Bounds:
     def __init__(self, request: ReshardRequest) -> None:
         self.request = request
         mesh = request.mesh
-        memo = memo_of(request.mesh.topology)
+        memo = memo_of(mesh.topology)
         self._latency = remember(memo, _least_latency, lambda: _least_latency(mesh.topology))
         self._levels = remember(memo, (mesh_key(mesh), _regions), lambda: _regions(mesh))
         self._known_digits: dict[Cuts, dict[tuple[int, int], str]] = {}
+        self._known_tiles: dict[tuple[Cuts, frozenset[str]], list[float]] = {}
+        self._nbytes = request.source.piece_bytes
+        self._loose = request.filled.union(request.spare if request.open_dimensions else ())
 
     def of_move(self, move: Move) -> float:
         # Before it has arrived, the other mesh may have the same devices in the same places.
@@ -102,8 +106,7 @@ class Bounds:
         request = self.request
         if not stage.arrived:
             return 0.0
-        loose = request.filled.union(request.spare if request.open_dimensions else ())
-        return self._seconds(stage.cuts, request.cuts, request.pending(stage), loose)
+        return self._seconds(stage.cuts, request.cuts, request.pending(stage), self._loose)
 
     def _seconds(
         self, have: Cuts, want: Cuts, summed: frozenset[str], loose: frozenset[str]
@@ -112,9 +115,9 @@ class Bounds:
         old = self._digits(have)
         new = self._digits(want)
         seconds = 0.0
-        for parts, bandwidth in self._levels:
-            tile = 1 / math.prod([parts.get(name, 1) for name in (*new.values(), *loose)])
-            if pieces := math.prod([parts.get(name, 1) for name in summed]) - 1:
+        for (parts, bandwidth), tile in zip(self._levels, self._tiles(want, loose), strict=True):
+            pieces = math.prod([parts.get(name, 1) for name in summed]) - 1 if summed else 0
+            if pieces:
                 # All pieces but one must leave their regions, though replicas can share that work.
                 share = max(tile, pieces / math.prod(parts.values()))
             else:
@@ -124,16 +127,26 @@ class Bounds:
                         # Where two axes choose the same digit, some region has the wrong part.
                         held = 0.0 if new.get(digit) in parts else held / parts[name]
                 share = tile * (1 - held)
-            seconds = max(seconds, share * self.request.source.piece_bytes / bandwidth)
+            seconds = max(seconds, share * self._nbytes / bandwidth)
         return self._latency + seconds if seconds else 0.0
+
+    def _tiles(self, cuts: Cuts, loose: frozenset[str]) -> list[float]:
+        """For each level, the least share of the array that one of its regions must end with."""
+        if (tiles := self._known_tiles.get((cuts, loose))) is None:
+            names = [*itertools.chain(*cuts), *loose]
+            tiles = self._known_tiles[cuts, loose] = [
+                1 / math.prod([parts.get(name, 1) for name in names]) for parts, _ in self._levels
+            ]
+        return tiles
 
     def _digits(self, cuts: Cuts) -> dict[tuple[int, int], str]:
         """An axis chooses one digit of an index: (the dimension, the blocks cut before it)."""
-        if cuts not in self._known_digits:
-            count = self.request.count
-            self._known_digits[cuts] = {
-                (d, count(axes[:i])): name
-                for d, axes in enumerate(cuts)
-                for i, name in enumerate(axes)
-            }
-        return self._known_digits[cuts]
+        if (digits := self._known_digits.get(cuts)) is None:
+            digits = self._known_digits[cuts] = {}
+            sizes = self.request.sizes[1]
+            for d, axes in enumerate(cuts):
+                blocks = 1
+                for name in axes:
+                    digits[d, blocks] = name
+                    blocks *= sizes[name]
+        return digits

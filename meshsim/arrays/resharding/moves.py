@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from meshsim.arrays.resharding.request import Cuts, ReshardRequest, Stage, appended
 from meshsim.arrays.rules import Axes
@@ -27,17 +27,23 @@ class Move(NamedTuple):
     after: Stage
 
 
+# A move in brief: its kind, its axes, and the cuts that it leaves. Most never become a Move.
+_Way: TypeAlias = tuple[Kind, Axes, Cuts]
+
+
 class Graph:
     def __init__(self, request: ReshardRequest) -> None:
         self.request = request
         self._order = {name: i for axes in request.cuts for i, name in enumerate(axes)}
-        self._gathered: dict[Cuts, list[tuple[Kind, Axes, Cuts]]] = {}
+        self._gathered: dict[Cuts, list[_Way]] = {}
         self._aims: dict[Axes, tuple[Axes, dict[int, Axes]]] = {}
 
     def is_goal(self, stage: Stage) -> bool:
         request = self.request
         if not stage.arrived or stage.unreduced != request.unreduced:
             return False
+        if not request.open_dimensions:
+            return stage.cuts == request.cuts
         return all(
             set(have) <= set(request.spare) if d in request.open_dimensions else have == want
             for d, (have, want) in enumerate(zip(stage.cuts, request.cuts, strict=True))
@@ -51,26 +57,47 @@ class Graph:
             stage.arrived and all(map(are_nested, stage.cuts, self.request.likely_cuts))
         )
 
-    def moves(self, stage: Stage, last: Kind | None) -> Iterator[Move]:
-        """`last` is the kind of move that led here."""
+    def moves(self, stage: Stage, last: Kind | None) -> tuple[list[Move], int]:
+        """The moves whose tiles keep within the limit, and how many were looked at.
+
+        `last` is the kind of move that led here.
+        """
         request = self.request
-        if stage.unreduced & request.filled and stage.arrived:
-            return  # filling with zeros comes last
-        moves = [*self._slices(stage), *self._reductions(stage), *self._gathers(stage)]
-        yield from moves
+        _, unreduced, arrived = stage
+        if unreduced & request.filled and arrived:
+            return [], 0  # filling with zeros comes last
+        limit = request.limit
+        tile_of = request.tile_of
+        ways = [*self._slices(stage), *self._reductions(stage), *self._gathers(stage)]
+        moves = []
+        for kind, axes, cuts in ways:
+            if tile_of(cuts, arrived) <= limit:
+                left = unreduced.difference(axes) if kind in REDUCTIONS else unreduced
+                moves.append(Move(kind, axes, stage, Stage(cuts, left, arrived)))
         if request.pending(stage):
-            return
-        yield from self._zero_fills(stage)
+            return moves, len(ways)
+        others = [*self._zero_fills(stage), *self._exchanges(stage, last, ways)]
+        moves += [move for move in others if tile_of(move.after.cuts) <= limit]
+        return moves, len(ways) + len(others)
+
+    def _exchanges(self, stage: Stage, last: Kind | None, ways: list[_Way]) -> Iterator[Move]:
+        """Direct sends can go anywhere, but cost far more to price than the other `ways`.
+
+        So they go only to landings that those miss, and only from the start or after a reduction,
+        unless they just permute whole tiles.
+        """
         if last == "exchange":
             return
-        # Direct sends can go anywhere, but cost far more to price. So they go only to landings, and
-        # only from the start or after a reduction, unless they just permute whole tiles.
-        covered = {stage, *(move.after for move in moves)}
-        grid = request.grid(stage.cuts, stage.arrived)
-        for landing in self.landings:
-            permutes = grid == request.grid(landing.cuts)
-            if landing not in covered and (permutes or last is None or last in REDUCTIONS):
-                yield Move("exchange", (), stage, landing)
+        request = self.request
+        landings = self.landings
+        if last is not None and last not in REDUCTIONS:
+            grid = request.grid(stage.cuts, stage.arrived)
+            landings = [each for each in landings if request.grid(each.cuts) == grid]
+        if landings and stage.arrived and stage.unreduced == request.carried:
+            covered = {stage.cuts, *(cuts for _, _, cuts in ways)}
+            landings = [each for each in landings if each.cuts not in covered]
+        for landing in landings:
+            yield Move("exchange", (), stage, landing)
 
     @cached_property
     def landings(self) -> list[Stage]:
@@ -89,8 +116,10 @@ class Graph:
     def _resolutions(self) -> Iterator[Cuts]:
         """What the target may be if it is unconstrained. Those that use the most axes are first."""
         request = self.request
-        dimensions = self.request.open_dimensions
-        for count in range(len(request.spare), -1, -1) if dimensions else ():
+        dimensions = request.open_dimensions
+        if not dimensions:
+            return
+        for count in range(len(request.spare), -1, -1):
             for axes in itertools.permutations(request.spare, count):
                 # The dimensions are in order, so that no way comes twice.
                 for homes in itertools.combinations_with_replacement(dimensions, count):
@@ -103,54 +132,50 @@ class Graph:
         request = self.request
 
         def merit(d: int) -> tuple[int, bool]:
-            tile = request.tile_bytes(request.grid(appended(cuts, d, (name,))))
+            tile = request.tile_of(appended(cuts, d, (name,)))
             return tile, name not in request.start.cuts[d]
 
         return appended(cuts, min(range(len(cuts)), key=merit), (name,))
 
-    def _slices(self, stage: Stage) -> Iterator[Move]:
+    def _slices(self, stage: Stage) -> Iterator[_Way]:
         used = stage.unreduced.union(*stage.cuts)
         for name in self.request.sizes[stage.arrived]:
-            for d in range(len(stage.cuts)) if name not in used else ():
-                after = Stage(appended(stage.cuts, d, (name,)), stage.unreduced, stage.arrived)
-                yield Move("slice", (name,), stage, after)
+            if name not in used:
+                for cuts in _appended_to_each(stage.cuts, (name,), tuple(range(len(stage.cuts)))):
+                    yield "slice", (name,), cuts
 
-    def _reductions(self, stage: Stage) -> Iterator[Move]:
+    def _reductions(self, stage: Stage) -> Iterator[_Way]:
         pending = self.request.pending(stage)
         for axes in _subsets([a for a in self.request.sizes[stage.arrived] if a in pending]):
-            left = stage.unreduced.difference(axes)
-            yield Move("all_reduce", axes, stage, Stage(stage.cuts, left, stage.arrived))
-            for cuts in self._placements(stage.cuts, axes, range(len(stage.cuts))):
-                yield Move("reduce_scatter", axes, stage, Stage(cuts, left, stage.arrived))
+            yield "all_reduce", axes, stage.cuts
+            for cuts in self._placements(stage.cuts, axes, tuple(range(len(stage.cuts)))):
+                yield "reduce_scatter", axes, cuts
 
-    def _gathers(self, stage: Stage) -> Iterator[Move]:
+    def _gathers(self, stage: Stage) -> list[_Way]:
         """Minor axes leave their dimensions: for good, or for other dimensions."""
         if not stage.arrived:
-            return
+            return []
         # The same cuts come with each choice of partial sums.
         if stage.cuts not in self._gathered:
-            self._gathered[stage.cuts] = list(self._ways_to_gather(stage.cuts))
-        for kind, axes, cuts in self._gathered[stage.cuts]:
-            yield Move(kind, axes, stage, Stage(cuts, stage.unreduced, True))
+            ways = self._gathered[stage.cuts] = []
+            target = self.request.likely_cuts if _has_many(stage.cuts) else ()
+            for cuts, axes, untouched in _removals(stage.cuts, target):
+                ways.append(("all_gather", axes, cuts))
+                if untouched:
+                    for placed in self._placements(cuts, axes, untouched):
+                        ways.append(("all_to_all", axes, placed))
+        return self._gathered[stage.cuts]
 
-    def _ways_to_gather(self, before: Cuts) -> Iterator[tuple[Kind, Axes, Cuts]]:
-        for cuts, axes, untouched in _removals(
-            before, self.request.likely_cuts if _has_many(before) else ()
-        ):
-            yield "all_gather", axes, cuts
-            for placed in self._placements(cuts, axes, untouched):
-                yield "all_to_all", axes, placed
-
-    def _placements(self, cuts: Cuts, axes: Axes, dimensions: Sequence[int]) -> Iterable[Cuts]:
+    def _placements(self, cuts: Cuts, axes: Axes, dimensions: tuple[int, ...]) -> Sequence[Cuts]:
         """Ways to add minor axes: all to one dimension, or each where the target has it."""
         if axes not in self._aims:
             ordered = tuple(sorted(axes, key=lambda name: self._order.get(name, math.inf)))
             wanted = (tuple(name for name in each if name in axes) for each in self.request.cuts)
             self._aims[axes] = ordered, {d: each for d, each in enumerate(wanted) if each}
         ordered, homes = self._aims[axes]
-        ways = [appended(cuts, d, ordered) for d in dimensions]
+        ways = _appended_to_each(cuts, ordered, dimensions)
         if len(homes) > 1 and sum(len(homes.get(d, ())) for d in dimensions) == len(axes):
-            ways.append(tuple(each + homes.get(d, ()) for d, each in enumerate(cuts)))
+            return [*ways, tuple(each + homes.get(d, ()) for d, each in enumerate(cuts))]
         return ways
 
     def _zero_fills(self, stage: Stage) -> Iterator[Move]:
@@ -164,12 +189,18 @@ class Graph:
                 yield Move("zero_fill", axes, stage, after)
 
 
+@lru_cache(maxsize=2**13)
+def _appended_to_each(cuts: Cuts, axes: Axes, dimensions: tuple[int, ...]) -> tuple[Cuts, ...]:
+    """Cached, since every search on a mesh meets much the same cuts."""
+    return tuple(appended(cuts, d, axes) for d in dimensions)
+
+
 def _has_many(cuts: Cuts) -> bool:
     return math.prod(len(axes) + 1 for axes in cuts) > _MOST_CHOICES
 
 
 @lru_cache(maxsize=2**12)
-def _removals(before: Cuts, target: Cuts) -> list[tuple[Cuts, Axes, list[int]]]:
+def _removals(before: Cuts, target: Cuts) -> list[tuple[Cuts, Axes, tuple[int, ...]]]:
     """Ways to take minor axes away: what stays, what goes, and the dimensions that lose none."""
     choices = [range(len(axes) + 1) for axes in before]
     full = tuple(map(len, before))
@@ -181,7 +212,7 @@ def _removals(before: Cuts, target: Cuts) -> list[tuple[Cuts, Axes, list[int]]]:
         (
             tuple(axes[:n] for axes, n in zip(before, depths, strict=True)),
             tuple(name for axes, n in zip(before, depths, strict=True) for name in axes[n:]),
-            [d for d, n in enumerate(depths) if n == full[d]],
+            tuple(d for d, n in enumerate(depths) if n == full[d]),
         )
         for depths in kept
         if depths != full

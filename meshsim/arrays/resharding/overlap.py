@@ -66,7 +66,8 @@ class Overlap:
     @cached_property
     def bytes_moved(self) -> int:
         """No plan can move less."""
-        return sum(self.lacking.tolist())
+        may_overflow = self.target.tiling.held_bytes >= 2**63
+        return sum(self.lacking.tolist()) if may_overflow else int(self.lacking.sum())
 
     @cached_property
     def _runs(self) -> list[tuple[Ints, Ints, Ints]]:
@@ -92,15 +93,16 @@ class Overlap:
 
     def transfers(self) -> Transfers:
         source = self.source
-        tiling = self.source.tiling
+        tiling = source.tiling
         position = np.flatnonzero(self.lacking)
         block = self._piece[position]
         nbytes = np.full(len(position), tiling.dtype.itemsize)
         for d, (blocks, first, count) in enumerate(self._runs):
             # Each row so far becomes one row for each block that it meets along this dimension.
             repeats = count[position]
-            nth = np.arange(repeats.sum()) - np.repeat(np.cumsum(repeats) - repeats, repeats)
-            position, block, nbytes = (np.repeat(a, repeats) for a in (position, block, nbytes))
+            row = np.repeat(np.arange(len(position)), repeats)
+            nth = np.arange(len(row)) - (np.cumsum(repeats) - repeats)[row]
+            position, block, nbytes = position[row], block[row], nbytes[row]
             met = blocks[first[position] + nth]
             start, stop = (each[position] for each in self._wanted[d])
             end, length = tiling.ends[d][met], tiling.lengths[d][met]

@@ -123,8 +123,10 @@ def cached_plan(
 
 
 def _plan(request: ReshardRequest) -> ReshardPlan:
-    source, cuts = request.source, request.likely_cuts
-    prices, moves = Prices(request), _local_moves(request)
+    source = request.source
+    cuts = request.likely_cuts
+    prices = Prices(request)
+    moves = _local_moves(request)
     if moves is None:
         prices, moves, cuts = _searched(request)
     moves = _with_slices_merged(moves)
@@ -183,7 +185,7 @@ def _with_slices_merged(moves: Sequence[Move]) -> tuple[Move, ...]:
 
 def _step(prices: Prices, move: Move) -> ReshardStep:
     request = prices.request
-    (axes, estimate) = prices.quote(move)
+    axes, estimate = prices.quote(move)
     kind: str = move.kind
     if kind == "exchange" and not estimate:
         kind = "slice"

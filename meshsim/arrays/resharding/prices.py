@@ -1,12 +1,12 @@
 """What each move costs on the topology."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from meshsim.arrays.resharding.moves import LOCAL, Move, shared_depth
 from meshsim.arrays.resharding.overlap import Overlap, Side
-from meshsim.arrays.resharding.request import ReshardRequest, Stage
+from meshsim.arrays.resharding.request import Grid, ReshardRequest, Stage
 from meshsim.arrays.rules import Axes
 from meshsim.cost.estimates import Estimate, cheapest
 from meshsim.cost.exchanges import direct_sends, estimate_outline
@@ -21,6 +21,9 @@ from meshsim.topology.parts import memo_of
 MAX_ROUTED_TRANSFERS = 2**16
 _LEAST_WORK_OF_AN_EXCHANGE = 2**9
 
+# A collective's name, its axes, whether it is on the target's mesh, and its bytes.
+_Key: TypeAlias = tuple[str, frozenset[str], bool, int]
+
 
 class Quote(NamedTuple):
     axes: Axes
@@ -33,7 +36,8 @@ class Prices:
         self._overlaps: dict[tuple[Stage, Stage], Overlap] = {}
         self._routed: set[tuple[str, frozenset[str]]] = set()
         self._quotes: dict[object, Quote] = {}
-        self._keys: dict[object, tuple[str, frozenset[str], bool, int]] = {}
+        self._keys: dict[object, _Key] = {}
+        self._seconds: dict[object, float] = {}
 
     def overlap(self, before: Stage, after: Stage) -> Overlap:
         """Of two stages with the same partial sums."""
@@ -82,7 +86,9 @@ class Prices:
                 self._quotes[move] = self._exchange(move)
             return self._quotes[move]
         request = self.request
-        key = self._key(move)
+        arrived = move.before.arrived
+        grids = (request.grid(stage.cuts, arrived) for stage in (move.before, move.after))
+        key = self._key(move.kind, move.axes, arrived, *grids)
         if key not in self._quotes:
             mesh = request.mesh_of(move.before)
             axes = in_rank_order(mesh, move.axes)
@@ -90,23 +96,31 @@ class Prices:
             self._quotes[key] = Quote(axes, _collective(move.kind, key[-1], place(mesh, axes)))
         return self._quotes[key]
 
-    def known_seconds(self, move: Move) -> float | None:
-        """Its price, if that takes no work: it is local, or a collective like one priced before."""
-        if move.kind in LOCAL:
-            return 0.0
-        quote = None if move.kind == "exchange" else self._quotes.get(self._key(move))
-        return quote.estimate.time if quote and quote.estimate else None
+    def known_seconds(self, move: Move, grid: Grid) -> float | None:
+        """Its price, if that takes no work: it is local, or a collective like one priced before.
 
-    def _key(self, move: Move) -> tuple[str, frozenset[str], bool, int]:
-        """What a collective's price depends on. The last is its bytes."""
-        kind, axes, (before, _, arrived), after = move
-        request = self.request
-        grids = request.grid(before, arrived), request.grid(after.cuts, arrived)
-        if (key := self._keys.get((kind, axes, arrived, grids))) is None:
+        `grid` is that of the stage that it leaves.
+        """
+        kind, axes, _, (cuts, _, arrived) = move
+        if kind in LOCAL:
+            return 0.0
+        if kind == "exchange":
+            return None
+        alike = kind, axes, arrived, grid, self.request.grid(cuts, arrived)
+        if (seconds := self._seconds.get(alike)) is None:
+            quote = self._quotes.get(self._key(*alike))
+            if quote and quote.estimate:
+                seconds = self._seconds[alike] = quote.estimate.time
+        return seconds
+
+    def _key(self, kind: str, axes: Axes, arrived: bool, before: Grid, after: Grid) -> _Key:
+        """What a collective's price depends on."""
+        if (key := self._keys.get((kind, axes, arrived, before, after))) is None:
             # A library pads uneven parts to the largest, and each is the finer of the two blocks.
-            parts = 1 if kind == "all_reduce" else request.count(axes, arrived)
-            key = kind, frozenset(axes), arrived, parts * request.tile_bytes(map(max, *grids))
-            self._keys[kind, axes, arrived, grids] = key
+            parts = 1 if kind == "all_reduce" else self.request.count(axes, arrived)
+            nbytes = parts * self.request.tile_bytes(tuple(map(max, before, after)))
+            key = kind, frozenset(axes), arrived, nbytes
+            self._keys[kind, axes, arrived, before, after] = key
         return key
 
     def _exchange(self, move: Move) -> Quote:
@@ -115,7 +129,7 @@ class Prices:
         if not overlap.bytes_moved:
             return Quote(axes, None)
         source, target = overlap.source, overlap.target
-        ranks = np.union1d(source.mesh.ranks, target.mesh.ranks)
+        ranks = np.flatnonzero(np.bincount(np.concatenate([source.mesh.ranks, target.mesh.ranks])))
         everyone = placement_of(target.mesh.topology, ranks[None])
         if overlap.pairs > max(MAX_ROUTED_TRANSFERS, len(ranks)):
             # Each device has many peers, so take an all-to-all that is as hard on the busiest.

@@ -24,6 +24,8 @@ def nearest_holders(topology: Topology, holders: Ints, block: Ints, dst: Ints, l
     by_domain = [domain] if domain.min() >= 0 else []
     for labels in (*by_domain, lanes, np.zeros_like(lanes)):
         left = np.flatnonzero(src < 0)
+        if not len(left):
+            break
         src[left] = _by_label(labels, holders, block[left], dst[left])
     return src
 
@@ -45,11 +47,12 @@ def _by_label(labels: Ints, holders: Ints, block: Ints, dst: Ints) -> Ints:
     span = int(labels.max()) + 1
     keys = (np.arange(len(holders))[:, None] * span + labels[holders]).ravel()
     order = np.argsort(keys, kind="stable")
-    first, beyond = (
-        np.searchsorted(keys[order], block * span + labels[dst], side) for side in ("left", "right")
-    )
+    distinct, starts, counts = np.unique(keys[order], return_index=True, return_counts=True)
+    wanted = block * span + labels[dst]
+    which = np.searchsorted(distinct, wanted).clip(max=len(distinct) - 1)
+    found = distinct[which] == wanted
+    first = starts[which[found]]
+    count = counts[which[found]]
     src = np.full(len(block), -1)
-    found = beyond > first
-    first, count = first[found], (beyond - first)[found]
     src[found] = holders.ravel()[order[first + place_among_equals(first) % count]]
     return src

@@ -16,7 +16,8 @@ from meshsim.sharding.mesh import axis_sizes_of
 from meshsim.sharding.named_sharding import axes_by_dimension
 from meshsim.units import format_size
 
-Cuts: TypeAlias = tuple[Axes, ...]
+Cuts: TypeAlias = tuple[Axes, ...]  # for each dimension, the axes that cut it, major first
+Grid: TypeAlias = tuple[int, ...]  # for each dimension, the number of blocks
 
 
 class Stage(NamedTuple):
@@ -29,6 +30,8 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ReshardRequest:
+    """An array's place and its target, with what follows from them whatever the plan."""
+
     source_mesh: Mesh
     source: Tiling
     mesh: Mesh
@@ -118,26 +121,43 @@ class ReshardRequest:
     def count(self, axes: Iterable[str], arrived: bool = True) -> int:
         return math.prod(map(self.sizes[arrived].__getitem__, axes))
 
-    def grid(self, cuts: Cuts, arrived: bool = True) -> tuple[int, ...]:
-        """By dimension, the number of blocks."""
+    def grid(self, cuts: Cuts, arrived: bool = True) -> Grid:
         if (grid := self._grids[arrived].get(cuts)) is None:
-            grid = self._grids[arrived][cuts] = tuple(self.count(axes, arrived) for axes in cuts)
+            size_of = self.sizes[arrived].__getitem__
+            grid = tuple([math.prod(map(size_of, axes)) for axes in cuts])
+            self._grids[arrived][cuts] = grid
         return grid
 
     @cached_property
-    def _grids(self) -> tuple[dict[Cuts, tuple[int, ...]], ...]:
+    def _grids(self) -> tuple[dict[Cuts, Grid], ...]:
         return {}, {}
 
-    def tile_bytes(self, grid: Iterable[int]) -> int:
+    def tile_of(self, cuts: Cuts, arrived: bool = True) -> int:
+        """The bytes of the largest block. The search asks this of every move, so it is kept."""
+        if (tile := self._tiles[arrived].get(cuts)) is None:
+            tile = self._tiles[arrived][cuts] = self.tile_bytes(self.grid(cuts, arrived))
+        return tile
+
+    @cached_property
+    def _tiles(self) -> tuple[dict[Cuts, int], ...]:
+        return {}, {}
+
+    def tile_bytes(self, grid: Grid) -> int:
         """The largest block is ceil(size / blocks) long, in whatever order axes cut it."""
-        lengths = [-(-size // n) for size, n in zip(self.source.shape, grid, strict=True)]
-        return math.prod(lengths) * self.source.dtype.itemsize
+        if (tile := self._tiles_by_grid.get(grid)) is None:
+            lengths = [-(-size // n) for size, n in zip(self.source.shape, grid, strict=True)]
+            tile = self._tiles_by_grid[grid] = math.prod(lengths) * self.source.dtype.itemsize
+        return tile
+
+    @cached_property
+    def _tiles_by_grid(self) -> dict[Grid, int]:
+        return {}
 
     @cached_property
     def limit(self) -> int:
         """The largest tile that a stage may have."""
         if self.memory_limit is None:
-            return max(self.source.tile_bytes, self.tile_bytes(self.grid(self.cuts)))
+            return max(self.source.tile_bytes, self.tile_of(self.cuts))
         return self.memory_limit
 
     @cached_property
@@ -146,11 +166,11 @@ class ReshardRequest:
         cuts = list(self.cuts)
         for d in self.open_dimensions:
             cuts[d] = tuple(name for name in self.start.cuts[d] if name in self.spare)
-        if self.tile_bytes(self.grid(tuple(cuts))) > self.limit:
+        if self.tile_of(tuple(cuts)) > self.limit:
             cuts = list(self._finest_cuts())
-        least = max(self.source.tile_bytes, self.tile_bytes(self.grid(tuple(cuts))))
+        least = max(self.source.tile_bytes, self.tile_of(tuple(cuts)))
         if least > self.limit:
-            least = max(self.source.tile_bytes, self.tile_bytes(self.grid(self._finest_cuts())))
+            least = max(self.source.tile_bytes, self.tile_of(self._finest_cuts()))
             which = "source" if least == self.source.tile_bytes else "target"
             raise ShardingError(
                 f"no plan from {self.source.spec} to {self.spec} keeps within a memory_limit of "
@@ -165,7 +185,7 @@ class ReshardRequest:
         for name in self.spare if self.open_dimensions else ():
             placed = [appended(cuts, d, (name,)) for cuts in options for d in self.open_dimensions]
             options = list({self.grid(cuts): cuts for cuts in placed}.values())
-        return min(options, key=lambda cuts: self.tile_bytes(self.grid(cuts)))
+        return min(options, key=self.tile_of)
 
     def resolved(self, cuts: Cuts) -> PartitionSpec:
         """The target spec, with `cuts` in place of UNCONSTRAINED."""
@@ -175,7 +195,10 @@ class ReshardRequest:
 
 
 def appended(cuts: Cuts, dimension: int, axes: Axes) -> Cuts:
-    return (*cuts[:dimension], cuts[dimension] + axes, *cuts[dimension + 1 :])
+    """`cuts`, with `axes` as the minor axes of a dimension."""
+    longer = list(cuts)
+    longer[dimension] += axes
+    return tuple(longer)
 
 
 def _sorted_groups(mesh: Mesh, axis: str) -> np.ndarray:

@@ -45,15 +45,17 @@ class Search:
     def __init__(self, request: ReshardRequest, budget: Budget) -> None:
         self.request = request
         self.prices = Prices(request)
-        self._graph, self._bounds = Graph(request), Bounds(request)
+        self._graph = Graph(request)
+        self._bounds = Bounds(request)
         self._left = budget
-        self._outlooks: dict[Stage, tuple[int, int]] = {}
+        self._time_ahead: dict[Stage, int] = {}
         self._settled: set[Stage] = set()
         self._quickest: dict[Stage, int] = {}  # the picoseconds of the best way there so far
 
     def shortest(self, to_beat: Cost | None = None) -> Path | None:
         """There is always a path, but maybe none that is cheaper than `to_beat`."""
-        request, order = self.request, itertools.count(0, -1)  # in a tie, go on with the latest
+        request = self.request
+        order = itertools.count(0, -1)  # in a tie, go on with the latest
         start = Path(request.start, (), Cost(0, 0, 0), request.source.tile_bytes)
         # An entry is a path and a move from its end that has not been priced yet, if any.
         heap: list[tuple[tuple[int, ...], int, Path, Move | None]] = [((0, 0, 0), 0, start, None)]
@@ -70,7 +72,7 @@ class Search:
                 elif self._keeps_its_bound(path):
                     return path
             elif self._spend_on(move, must_finish=to_beat is None):
-                path = self._extended(path, move)
+                path = self._extended(path, move, self._cost_after(path, move))
                 heapq.heappush(heap, (self._least(path), next(order), path, None))
         return None
 
@@ -82,34 +84,34 @@ class Search:
         if self._left.moves < 0 and not self._graph.is_on_a_sure_way(path.stage):
             return
         is_timed = self.request.objective == "time"
-        limit = self.request.limit
-        for move in self._graph.moves(path.stage, path.moves[-1].kind if path.moves else None):
-            self._left.moves -= 1
-            if move.after in self._settled:
+        moves, looked_at = self._graph.moves(
+            path.stage, path.moves[-1].kind if path.moves else None
+        )
+        self._left.moves -= looked_at
+        _, so_far, calls_so_far = path.cost
+        grid = self.request.grid(path.stage.cuts, path.stage.arrived)
+        for move in moves:
+            after = move.after
+            quickest = self._quickest.get(after, math.inf)
+            if so_far > quickest or after in self._settled:
                 continue
-            tile, ahead = self._outlook(move.after)
-            if tile > limit:
-                continue
-            known = self.prices.known_seconds(move) if is_timed else None
+            known = self.prices.known_seconds(move, grid) if is_timed else None
             seconds = self._bounds.of_move(move) if known is None else known
-            time = path.cost.picoseconds + _picoseconds(seconds)
-            if time > self._quickest.get(move.after, math.inf):
+            if (time := so_far + _picoseconds(seconds)) > quickest:
                 continue
+            ahead = self._ahead(after)
+            calls = calls_so_far + (move.kind not in LOCAL)
+            least = nbytes, time + ahead, calls + (ahead > 0)
             if known is None:
-                calls = path.cost.calls + (move.kind not in LOCAL) + (ahead > 0)
-                yield (nbytes, time + ahead, calls), path, move
+                yield least, path, move
             else:
-                longer = self._extended(path, move)
-                yield self._least(longer), longer, None
+                yield least, self._extended(path, move, Cost(0, time, calls)), None
 
-    def _outlook(self, stage: Stage) -> tuple[int, int]:
-        """Its tile, and the least time from there to the end."""
-        if stage not in self._outlooks:
-            request = self.request
-            tile = request.tile_bytes(request.grid(stage.cuts, stage.arrived))
-            ahead = self._bounds.to_finish(stage) if tile <= request.limit else 0.0
-            self._outlooks[stage] = tile, math.floor(ahead * 1e12)
-        return self._outlooks[stage]
+    def _ahead(self, stage: Stage) -> int:
+        """The fewest picoseconds from a stage to the end."""
+        if (ahead := self._time_ahead.get(stage)) is None:
+            ahead = self._time_ahead[stage] = math.floor(self._bounds.to_finish(stage) * 1e12)
+        return ahead
 
     def _spend_on(self, move: Move, must_finish: bool) -> bool:
         """Whether to price a move. With the budget gone, only ways that are sure to end go on."""
@@ -131,31 +133,35 @@ class Search:
         left.collectives -= work
         return True
 
-    def _extended(self, path: Path, move: Move) -> Path:
+    def _cost_after(self, path: Path, move: Move) -> Cost:
         nbytes, picoseconds, calls = path.cost
         if self.request.objective == "bytes":
             nbytes += self.prices.bytes_moved(move)
         if estimate := self.prices.quote(move).estimate:
-            picoseconds = picoseconds + _picoseconds(estimate.time)
-            calls = calls + 1
+            picoseconds += _picoseconds(estimate.time)
+            calls += 1
+        return Cost(nbytes, picoseconds, calls)
+
+    def _extended(self, path: Path, move: Move, cost: Cost) -> Path:
+        after = move.after
         # A way to the goal may still be turned down for its tiles, so none there is passed over.
-        if self.request.objective == "time" and not self._graph.is_goal(move.after):
-            self._quickest[move.after] = min(
-                picoseconds, self._quickest.get(move.after, picoseconds)
-            )
-        peak = max(path.peak, self._outlook(move.after)[0])
-        return Path(move.after, (*path.moves, move), Cost(nbytes, picoseconds, calls), peak)
+        if self.request.objective == "time" and not self._graph.is_goal(after):
+            time = cost.picoseconds
+            self._quickest[after] = min(time, self._quickest.get(after, time))
+        peak = max(path.peak, self.request.tile_of(after.cuts, after.arrived))
+        return Path(after, (*path.moves, move), cost, peak)
 
     def _least(self, path: Path) -> tuple[int, ...]:
+        """A cost that no plan which starts with this path can beat."""
         request = self.request
-        (nbytes, picoseconds, calls) = path.cost
+        nbytes, picoseconds, calls = path.cost
         is_plain = not (request.open_dimensions or request.filled)
         if request.objective == "bytes" and is_plain and not request.pending(path.stage):
             nbytes += self.prices.overlap(path.stage, self._graph.landings[0]).bytes_moved
-        ahead = self._outlook(path.stage)[1]
+        ahead = self._ahead(path.stage)
         return nbytes, picoseconds + ahead, calls + (ahead > 0)
 
     def _keeps_its_bound(self, path: Path) -> bool:
         """The default bound depends on the target, which UNCONSTRAINED leaves open until now."""
-        ends = max(self.request.source.tile_bytes, self._outlook(path.stage)[0])
+        ends = max(self.request.source.tile_bytes, self.request.tile_of(path.stage.cuts))
         return self.request.memory_limit is not None or path.peak <= ends
