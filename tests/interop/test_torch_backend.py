@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+from fresh_processes import output_of
 from oracles import oracle
 
 import meshsim as ms
@@ -31,7 +32,7 @@ from meshsim.interop.torch.tensors import array_of
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.slow
 def test_every_collective_gives_gloos_values(tmp_path):
-    subprocess.run([sys.executable, gloo_program.__file__, tmp_path], check=True, timeout=120)
+    output_of(tmp_path, gloo_program.__file__, tmp_path)
     expected = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(3)]
     for seed in (None, 1):
         actual = spawn(gloo_program.every_collective, 3, seed=seed)

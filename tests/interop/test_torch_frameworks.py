@@ -1,15 +1,13 @@
 """Whole scripts for GPUs, with no edit, against the same under a real torchrun on gloo."""
 
 import json
-import os
 import re
 import runpy
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from fresh_processes import output_of
 from oracles import oracle
 from pytest import approx  # noqa: PT013
 
@@ -29,20 +27,12 @@ def losses(text):
 
 @pytest.fixture
 def torchrun(tmp_path):
-    def run_on_gloo(ranks, script, *arguments):
-        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    def run_on_gloo(ranks, script, *arguments, imports=()):
+        launch = [f"--nproc-per-node={ranks}", "--start-method=fork", "--run-path"]
         with socket.create_server(("127.0.0.1", 0)) as unused:
-            address = ["--master-addr=127.0.0.1", f"--master-port={unused.getsockname()[1]}"]
-        done = subprocess.run(
-            [*launcher, *address, script, *arguments],
-            cwd=tmp_path,
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert not done.returncode, done.stderr
-        return losses(done.stdout)
+            launch += ["--master-addr=127.0.0.1", f"--master-port={unused.getsockname()[1]}"]
+        command = ["torch.distributed.run", *launch, script, *arguments]
+        return losses(output_of(tmp_path, *command, imports=imports))
 
     return run_on_gloo
 
@@ -69,7 +59,9 @@ def test_the_examples(run, torchrun, tmp_path, script, ranks, arguments):
 
 def test_hugging_faces_trainer(run, torchrun):
     oracle("transformers")
-    expected = torchrun(2, script := PROGRAMS / "hf_trainer.py", "ddp")
+    script = PROGRAMS / "hf_trainer.py"
+    imports = ["transformers.trainer", "transformers.models.llama.modeling_llama"]
+    expected = torchrun(2, script, "ddp", imports=imports)
     for way, wrapper in (("ddp", "DistributedDataParallel"), ("fsdp2", "FSDPLlamaForCausalLM")):
         out = run(script, "--ranks", "2", *ON_GPUS, arguments=[way])[1]
         assert f"wrapped as {wrapper} on cuda" in out
@@ -78,20 +70,21 @@ def test_hugging_faces_trainer(run, torchrun):
 
 def test_lightning(run, torchrun):
     oracle("lightning")
-    expected = torchrun(2, script := PROGRAMS / "lightning_trainer.py", "cpu")
+    expected = torchrun(
+        2, script := PROGRAMS / "lightning_trainer.py", "cpu", imports=["lightning"]
+    )
     out = run(script, "--ranks", "2", *ON_GPUS, arguments=["gpu"])[1]
     assert "on cuda: step 0" in out
     assert losses(out) == approx(expected, abs=1e-5)
 
 
-def test_megatron_core(torch):
+def test_megatron_core(torch, tmp_path):
     """It cannot run on gloo, so the reference is the same model on one rank."""
     oracle("megatron")
 
     def run(tp, pp):  # in a process of its own, since it patches torch for good
-        command = [sys.executable, "-m", "meshsim", "run", f"--ranks={tp * pp}", *ON_GPUS]
-        command += [PROGRAMS / "megatron_core_gpt.py", str(tp), str(pp)]
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        command = ["meshsim", "run", f"--ranks={tp * pp}", *ON_GPUS]
+        return output_of(tmp_path, *command, PROGRAMS / "megatron_core_gpt.py", tp, pp)
 
     expected, out = losses(run(1, 1)), run(2, 2)
     assert losses(out) == approx(expected, abs=1e-5)
@@ -99,9 +92,14 @@ def test_megatron_core(torch):
     assert re.search(r"^all_reduce +TENSOR", out, re.MULTILINE)
 
 
-def test_peak_memory_is_that_of_torchs_own_tracker(run):
-    benchmark = runpy.run_path(str(EXAMPLES.parent / "benchmarks" / "gpu_scripts.py"))
+def test_peak_memory_is_that_of_torchs_own_tracker(run, tmp_path):
+    # A quarter of the 1B model's layers and of its vocabulary, so that neither hides the other.
+    source = (EXAMPLES / "llama_fsdp.py").read_text()
+    sizes = 'SIZES = {"quarter": Size(32064, 2048, 8192, 4, 32, 8, 4096),'
+    (script := tmp_path / "llama.py").write_text(source.replace("SIZES = {", sizes))
     where = ["--ranks", "8", "--hardware", "dgx-h100", "--shapes-only", "--save", "w"]
-    assert not run(EXAMPLES / "llama_fsdp.py", *where, arguments=["--size=1b", "--iterations=2"])[0]
+    assert not run(script, *where, arguments=["--size=quarter", "--iterations=2"])[0]
     peak = ms.predict(ms.Workload.load("w"), ms.hardware("dgx-h100")).peak_memory
-    assert peak == approx(benchmark["tracked_peak"]("1b", 8), rel=0.03)
+    tracked = runpy.run_path(str(EXAMPLES.parent / "benchmarks" / "gpu_scripts.py"))["tracked_peak"]
+    tracked.__globals__["LLAMA"] = script
+    assert peak == approx(tracked("quarter", 8), rel=0.03)

@@ -2,13 +2,12 @@
 
 import os
 import pickle
-import subprocess
-import sys
 import threading
 import time
 from datetime import timedelta
 
 import pytest
+from fresh_processes import output_of
 from oracles import oracle
 
 import meshsim as ms
@@ -39,7 +38,7 @@ def assert_same(actual, expected):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 def test_groups_stores_timeouts_threads_and_ddp_do_as_on_gloo(tmp_path):
-    subprocess.run([sys.executable, process_programs.__file__, tmp_path], check=True, timeout=200)
+    output_of(tmp_path, process_programs.__file__, tmp_path)
     real = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(3)]
     (folder := tmp_path / "ours").mkdir()
     for program in process_programs.PROGRAMS:
