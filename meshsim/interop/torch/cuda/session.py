@@ -101,9 +101,15 @@ def _note_collection(phase: str, details: object) -> None:
 
 
 def _collector(collect: Callable[[int], int]) -> Callable[..., int]:
+    """`gc.collect`, made one of the fixed points at which freed garbage is logged.
+
+    A collection of generation 0 is not one. meshsim makes those itself when a Numba kernel is
+    first loaded, and a run's log must not depend on which kernels the process has used before.
+    """
+
     def collect_and_log(generation: int = 2) -> int:
         found = collect(generation)
-        if generation and (gpu := GPU.get(None)):  # not when a kernel is first loaded
+        if generation and (gpu := GPU.get(None)):
             gpu.release_garbage()
         return found
 
