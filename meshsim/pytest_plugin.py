@@ -45,15 +45,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """Each interleaving is a test of its own, so that it gets fresh fixtures."""
-    if (count := metafunc.config.option.spmd_seeds) and metafunc.definition.get_closest_marker(
-        "spmd"
-    ):
+    count = metafunc.config.option.spmd_seeds
+    if count and metafunc.definition.get_closest_marker("spmd"):
         ids = ["in_order", *(f"seed{seed}" for seed in range(count))]
         metafunc.fixturenames.append("_spmd_seed")
         metafunc.parametrize("_spmd_seed", [None, *range(count)], ids=ids)
 
 
-class _RankInHand:
+class _CurrentCommunicator:
     """Fixtures are set up once for all ranks, so this stands for whichever rank uses it."""
 
     def _communicator(self) -> "Communicator":
@@ -76,7 +75,7 @@ def comm(request: pytest.FixtureRequest) -> Any:
     """This rank's meshsim communicator, in a test marked `spmd`."""
     if not request.node.get_closest_marker("spmd"):
         pytest.fail("the `comm` fixture needs a marker, such as @pytest.mark.spmd(4).", False)
-    return _RankInHand()
+    return _CurrentCommunicator()
 
 
 def _mesh(topology: "Topology | None" = None, **axes: int) -> "Mesh":
@@ -127,11 +126,12 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     options.setdefault("timeout", settings.spmd_timeout)
     parameters = pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {}
     for seed in (settings.spmd_seed, parameters.get("_spmd_seed")):
-        options |= {} if seed is None else {"seed": seed}
+        if seed is not None:
+            options["seed"] = seed
     names = pyfuncitem._fixtureinfo.argnames
 
     def program(comm: "Communicator") -> None:
-        test(**{n: comm if isinstance(given[n], _RankInHand) else given[n] for n in names})
+        test(**{n: comm if isinstance(given[n], _CurrentCommunicator) else given[n] for n in names})
 
     if with_torch:
         from meshsim.interop.torch.launch import spmd_with_torch

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from meshsim.arrays.movers import piece_reducer, retiler
-from meshsim.arrays.operators import Operators
+from meshsim.arrays.operators import NumpyMethods
 from meshsim.arrays.tiling import Tiling, uncut
 from meshsim.arrays.tracking import track
 from meshsim.errors import ShardingError
@@ -22,7 +22,7 @@ from meshsim.workloads.recording import ACTIVE
 from meshsim_kernels.jit import Bytes
 
 
-class ShardedArray(Operators):
+class ShardedArray(NumpyMethods):
     """An immutable array spread over a mesh. Make one with `shard`, `from_shards` or `abstract`.
 
     `np.asarray(x)` gives its global value, with partial sums added up. Operators, ufuncs and some
@@ -207,10 +207,12 @@ def global_value(tiling: Tiling, buffer: Bytes) -> NDArray[Any]:
 
 
 def data_of(x: ShardedArray) -> Bytes:
+    """The buffer that holds each distinct shard once."""
     if x._buffer is None:
         raise ShardingError("an abstract array has no data. Make one that has with `shard`.")
     return x._buffer
 
 
 def tiling_of(x: ShardedArray) -> Tiling:
+    """How its shards lie in that buffer."""
     return x._tiling

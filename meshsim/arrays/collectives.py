@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from meshsim.arrays import plans
+from meshsim.arrays import collective_plans
 from meshsim.arrays.array import ShardedArray
 from meshsim.arrays.scheduled import reduce_by_schedule
 from meshsim.arrays.tiling import Tiling
@@ -25,7 +25,9 @@ def _operands(x: ShardedArray, axis: Axis) -> tuple[Tiling, str | tuple[str, ...
     return x._tiling, axis if isinstance(axis, str) else axis_names_in(axis, x._mesh.axis_names)
 
 
-def _perform(x: ShardedArray, plan: plans.Plan, algorithm: str | Schedule) -> ShardedArray:
+def _perform(
+    x: ShardedArray, plan: collective_plans.CollectivePlan, algorithm: str | Schedule
+) -> ShardedArray:
     buffer = x._buffer
     schedule = None
     if algorithm != "auto":
@@ -65,7 +67,7 @@ def all_gather(x: ShardedArray, axis: Axis, algorithm: str | Schedule = "auto") 
         >>> all_gather(shard([[1, 2], [3, 4]], Mesh({"x": 2, "y": 2}), P("x", "y")), "x").spec
         PartitionSpec(None, 'y')
     """
-    return _perform(x, plans.plan_all_gather(*_operands(x, axis)), algorithm)
+    return _perform(x, collective_plans.plan_all_gather(*_operands(x, axis)), algorithm)
 
 
 def all_reduce(
@@ -95,7 +97,9 @@ def all_reduce(
         >>> all_reduce(x, "x", op="max").shards[0].data.tolist()
         [3, 5]
     """
-    return _perform(x, plans.plan_reduction("all_reduce", *_operands(x, axis), op, 0), algorithm)
+    return _perform(
+        x, collective_plans.plan_reduction("all_reduce", *_operands(x, axis), op, 0), algorithm
+    )
 
 
 def reduce_scatter(
@@ -127,7 +131,7 @@ def reduce_scatter(
         >>> [s.data.tolist() for s in reduce_scatter(x, "x").shards]
         [[4], [7]]
     """
-    plan = plans.plan_reduction("reduce_scatter", *_operands(x, axis), op, dim)
+    plan = collective_plans.plan_reduction("reduce_scatter", *_operands(x, axis), op, dim)
     return _perform(x, plan, algorithm)
 
 
@@ -157,7 +161,7 @@ def all_to_all(
         >>> [s.data.tolist() for s in all_to_all(x, "x", dim=1).shards]
         [[[1], [3]], [[2], [4]]]
     """
-    return _perform(x, plans.plan_all_to_all(*_operands(x, axis), dim), algorithm)
+    return _perform(x, collective_plans.plan_all_to_all(*_operands(x, axis), dim), algorithm)
 
 
 def broadcast(
@@ -185,7 +189,7 @@ def broadcast(
         >>> [s.data.tolist() for s in broadcast(x, "x", root=1).shards]
         [[8], [8]]
     """
-    return _perform(x, plans.plan_broadcast(*_operands(x, axis), root), algorithm)
+    return _perform(x, collective_plans.plan_broadcast(*_operands(x, axis), root), algorithm)
 
 
 def permute(
@@ -217,4 +221,4 @@ def permute(
     tiling, axis = _operands(x, axis)
     axes = axis_names_in(axis, x._mesh.axis_names)
     checked = checked_pairs(pairs, tiling.count(axes), ShardingError)
-    return _perform(x, plans.plan_permute(tiling, axes, checked), algorithm)
+    return _perform(x, collective_plans.plan_permute(tiling, axes, checked), algorithm)

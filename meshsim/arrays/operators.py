@@ -13,7 +13,7 @@ Dimensions: TypeAlias = int | Sequence[int] | None
 PROTOCOLS: dict[str, Callable[..., Any]] = {}
 
 
-class Operators(NDArrayOperatorsMixin):
+class NumpyMethods(NDArrayOperatorsMixin):
     """The methods mean what NumPy's do."""
 
     __slots__ = ()

@@ -25,7 +25,7 @@ _SHORT_RUNS_A_TILE = 128
 _LONG_RUNS_A_TILE = 8
 
 
-class Loop(NamedTuple):
+class CopyLoop(NamedTuple):
     extent: int
     source: int  # strides, in bytes
     target: int
@@ -37,18 +37,19 @@ def retile_nests(source: Tiling, target: Tiling) -> Ints:
     regions = [
         even_regions(n, source.sizes(axes)) for n, axes in zip(source.shape, finer, strict=True)
     ]
-    nests: list[list[Loop]] = []
+    nests: list[list[CopyLoop]] = []
     for region in itertools.product(*regions) if source.nbytes else ():
-        (read, read_at), (write, write_at) = (
-            _region_layout(source, region),
-            _region_layout(target, region),
-        )
+        read, read_at = _region_layout(source, region)
+        write, write_at = _region_layout(target, region)
         loops = [
-            Loop(n, a, b) for (n, a), (_, b) in zip(modes_of(read), modes_of(write), strict=True)
+            CopyLoop(n, a, b)
+            for (n, a), (_, b) in zip(modes_of(read), modes_of(write), strict=True)
         ]
-        nests += _cache_blocked(Loop(1, read_at, write_at), _merged(loops))
+        nests += _cache_blocked(CopyLoop(1, read_at, write_at), _merged(loops))
     depth = max(map(len, nests), default=2)
-    padded = [[head, *[Loop(1, 0, 0)] * (depth - 1 - len(loops)), *loops] for head, *loops in nests]
+    padded = [
+        [head, *[CopyLoop(1, 0, 0)] * (depth - 1 - len(loops)), *loops] for head, *loops in nests
+    ]
     return np.array(padded, np.int64).reshape(-1, depth, 3)
 
 
@@ -74,9 +75,9 @@ def _region_layout(tiling: Tiling, region: Sequence[tuple[Level, ...]]) -> tuple
     return make_layout(*modes, Layout(itemsize)), offset
 
 
-def _merged(loops: list[Loop]) -> list[Loop]:
+def _merged(loops: list[CopyLoop]) -> list[CopyLoop]:
     """Order the loops to write from start to end, and coalesce both layouts at once."""
-    merged = [Loop(1, 1, 1)]
+    merged = [CopyLoop(1, 1, 1)]
     for loop in sorted((loop for loop in loops if loop.extent > 1), key=lambda loop: loop.target):
         inner = merged[-1]
         if (loop.source, loop.target) == (inner.extent * inner.source, inner.extent * inner.target):
@@ -86,27 +87,27 @@ def _merged(loops: list[Loop]) -> list[Loop]:
     return merged[::-1]
 
 
-def _cache_blocked(start: Loop, loops: list[Loop]) -> Iterator[list[Loop]]:
+def _cache_blocked(start: CopyLoop, loops: list[CopyLoop]) -> Iterator[list[CopyLoop]]:
     """If one loop reads in order and another writes in order, the copy is best done in tiles."""
     *outer, run = loops
     head = start._replace(extent=run.extent)
     reader = min(range(len(outer)), key=lambda i: outer[i].source, default=0)
     if reader >= len(outer) - 1:
-        yield [head, *(outer or [Loop(1, 0, 0)])]
+        yield [head, *(outer or [CopyLoop(1, 0, 0)])]
         return
     tiled = outer.pop()
     other = outer.pop(reader)
     tile = _LONG_RUNS_A_TILE
     if run.extent < LONG_RUN:  # then the overhead of a short inner loop would show
-        (other, tiled) = sorted([tiled, other])
+        other, tiled = sorted([tiled, other])
         tile = _SHORT_RUNS_A_TILE
     tiles, rest = divmod(tiled.extent, tile)
     if tiles:
-        across = Loop(tiles, tile * tiled.source, tile * tiled.target)
+        across = CopyLoop(tiles, tile * tiled.source, tile * tiled.target)
         yield [head, *outer, across, other, tiled._replace(extent=tile)]
     if rest:
         done = tiles * tile
-        head = Loop(
+        head = CopyLoop(
             run.extent, head.source + done * tiled.source, head.target + done * tiled.target
         )
         yield [head, *outer, other, tiled._replace(extent=rest)]

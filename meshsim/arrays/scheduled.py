@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from meshsim.arrays.collective_plans import CollectivePlan
 from meshsim.arrays.movers import piece_groups, retiler
-from meshsim.arrays.plans import Plan
 from meshsim.schedules import Schedule
 from meshsim_kernels.jit import Bytes
 
 
-def reduce_by_schedule(plan: Plan, schedule: Schedule, op: str, buffer: Bytes) -> Bytes:
+def reduce_by_schedule(plan: CollectivePlan, schedule: Schedule, op: str, buffer: Bytes) -> Bytes:
     """Run the schedule once for each distinct group."""
     source = plan.source
     target = plan.target

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from meshsim.arrays.rules import Axes, event_axis
+from meshsim.arrays.spec_rules import Axes, event_axis
 from meshsim.arrays.tiling import Tiling
 from meshsim.compute.kernels import Kernel
 from meshsim.cost.placement import Placement

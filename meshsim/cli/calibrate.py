@@ -41,13 +41,11 @@ def _errors(
     for row, m in enumerate(measurements):
         runs[f"{m.collective} on {m.nodes}x{m.devices_per_node}"].append(row)
     runs["all"] = list(range(len(measurements)))
-    return [
-        {"run": run, "rows": len(rows)}
-        | dict(
-            zip(("error_before", "error_after"), np.median(errors[:, rows], axis=1), strict=True)
-        )
-        for run, rows in runs.items()
-    ]
+    records = []
+    for run, rows in runs.items():
+        was, now = np.median(errors[:, rows], axis=1)
+        records.append({"run": run, "rows": len(rows), "error_before": was, "error_after": now})
+    return records
 
 
 @click.command()

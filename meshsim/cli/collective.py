@@ -63,13 +63,12 @@ def _random_rows(lengths: list[int], dtype: np.dtype[Any]) -> Iterator[NDArray[A
     rng = np.random.default_rng(0)
     for length in lengths:
         values = rng.integers(-100, 101, length, np.int8)
-        yield (
-            values > 0
-            if dtype.kind == "b"
-            else values
-            if dtype.kind in "iu"
-            else values / np.float32(64)
-        ).astype(dtype)
+        if dtype.kind == "b":
+            yield values > 0
+        elif dtype.kind in "iu":
+            yield values.astype(dtype)
+        else:
+            yield (values / np.float32(64)).astype(dtype)
 
 
 @click.command()

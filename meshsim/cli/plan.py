@@ -27,7 +27,8 @@ _NARROWED = (
     "replicas",
     "expert_tp",
 )
-_DAY, _HOUR = 86400, 3600
+_DAY = 86400
+_HOUR = 3600
 _SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "g": "e9", "t": "e12"}
 
 

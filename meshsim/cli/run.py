@@ -98,10 +98,10 @@ def run(
         raise click.UsageError("--shapes-only runs on virtual GPUs, so not with --device cpu.")
     if not importlib.util.find_spec("torch"):
         raise click.UsageError("this command needs PyTorch: pip install torch==2.13.0.")
-    from meshsim.interop.torch.notes import Notes
+    from meshsim.interop.torch.notes import RunNotes
     from meshsim.interop.torch.scripts import run_script
 
-    notes = Notes()
+    notes = RunNotes()
     has_gpu = shapes_only or device == "cuda"
     how = {"device": device, "shapes_only": shapes_only, "private": private, "shared": shared}
     with trace(sustained=has_gpu) as traced:

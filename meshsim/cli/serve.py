@@ -63,9 +63,10 @@ def _report(found: inference.Ranking, top: int) -> str:
         f"{len(found):,} points fit and meet the limits. These are {len(shown)} of the {len(rows)} "
         "on the front, from the most tokens for each GPU to the most for each user:\n",
         text_table(header, shown, align),
-        *[SEARCH_INTERRUPTED] * found.interrupted,
-        f"\nPoint 1: {found[0].explain()}",
     ]
+    if found.interrupted:
+        lines.append(SEARCH_INTERRUPTED)
+    lines.append(f"\nPoint 1: {found[0].explain()}")
     return "\n".join(lines)
 
 

@@ -79,10 +79,11 @@ def _report(made: Estimate, rival: Estimate, simulated: list[float], topology: s
     is_new = made.algorithm != rival.algorithm
     header = ("", "predicted time", "simulated", "bound / time", "steps")
     rows = [
-        *[row(made.algorithm, made, simulated[0])] * is_new,
         row(f"best built-in: {rival.algorithm}", rival, simulated[1]),
         ("lower bound", format_time(made.lower_bound), "", "", ""),
     ]
+    if is_new:
+        rows.insert(0, row(made.algorithm, made, simulated[0]))
     verdict = (
         f"The synthesized schedule is {rival.time / made.time:.2f} times as fast."
         if is_new

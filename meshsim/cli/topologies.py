@@ -72,10 +72,10 @@ def _from_file(name: str, reader: Callable[..., Topology], given: dict[str, Any]
     if reader is read_slurm_topology:
         only(_OF_SLURM, "Slurm's topology. For some of its nodes, pass --nodelist")
         read = reader(name, **{"machine": _USUAL_MACHINE} | given)
-        assumed = [f"Assumed: each node is a {_USUAL_MACHINE} (--machine)."] * (
-            "machine" not in given
-        )
-        return with_notes(read, [*assumed, *read.notes])
+        if "machine" in given:
+            return read
+        assumed = f"Assumed: each node is a {_USUAL_MACHINE} (--machine)."
+        return with_notes(read, [assumed, *read.notes])
     only((), "a saved topology")
     return reader(name)
 

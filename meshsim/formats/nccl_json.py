@@ -3,16 +3,17 @@
 from pathlib import PurePosixPath
 from typing import Any
 
-from meshsim.formats.nccl_log import ITEM_BYTES, Row, Run
+from meshsim.formats.nccl_log import ITEM_BYTES, LoggedRun, Row
 
 
-def run_of(document: dict[str, Any]) -> Run:
+def run_of(document: dict[str, Any]) -> LoggedRun:
     """A row's "line" is its place among the results. Raises whatever a malformed document does."""
     config = document["config"]
     program = PurePosixPath(document["args"][0]).name
-    run = Run(1, program.partition("_perf")[0] if "_perf" in program else None)
+    run = LoggedRun(1, program.partition("_perf")[0] if "_perf" in program else None)
     settings = dict(each.partition("=")[::2] for each in document.get("env", ()))
-    run.forced, run.fused = settings.get("NCCL_ALGO"), int(config.get("aggregated_iterations", 1))
+    run.forced = settings.get("NCCL_ALGO")
+    run.fused = int(config.get("aggregated_iterations", 1))
     # Only the first GPU of each process is listed.
     gpus = range(min(int(config.get("nthreads", 1)) * int(config.get("ngpus", 1)), 2**10))
     for first in config.get("devices", ()):

@@ -42,7 +42,7 @@ class Row:
 
 
 @dataclass
-class Run:
+class LoggedRun:
     """One table, and what was printed around it."""
 
     line: int
@@ -94,18 +94,16 @@ def _without_debug(line: str, hosts: Iterable[str]) -> str:
     if not found[0].startswith(":"):
         return before
     host = max((host for host in hosts if before.endswith(host)), key=len, default=None)
-    return (
-        before.removesuffix(host)
-        if host
-        else re.sub(r"(?<![\w.])(-?[\d.]*)[A-Za-z][\w.-]*$", r"\1", before)
-    )
+    if host:
+        return before.removesuffix(host)
+    return re.sub(r"(?<![\w.])(-?[\d.]*)[A-Za-z][\w.-]*$", r"\1", before)
 
 
 def _cells(text: str) -> list[str]:
     return [word for word in text.split() if not _LABEL.fullmatch(word)]
 
 
-def _continue_table(run: Run, number: int, line: str) -> None:
+def _continue_table(run: LoggedRun, number: int, line: str) -> None:
     """Bare numbers are the rest of a row that something interrupted, or else a damaged row."""
     cells = _cells(line)
     while cells and not _VALUE.fullmatch(cells[0]):
@@ -122,22 +120,21 @@ def _continue_table(run: Run, number: int, line: str) -> None:
 
 
 def _plain(line: str) -> str:
-    line = (
-        re.sub(r'[,;"]', " ", line)
-        if re.search(r"([,;])(?:[^,;]*\1){5}", line) and "NCCL" not in line
-        else line
-    )
+    is_csv = re.search(r"([,;])(?:[^,;]*\1){5}", line) and "NCCL" not in line
+    if is_csv:
+        line = re.sub(r'[,;"]', " ", line)
     return _INSERTED.sub(" ", line)
 
 
-def split_runs(lines: Iterable[tuple[int, str]]) -> list[Run]:
-    runs = [Run(1)]
-    hosts = set[str]()
+def split_runs(lines: Iterable[tuple[int, str]]) -> list[LoggedRun]:
+    runs = [LoggedRun(1)]
+    hosts: set[str] = set()
     shell = _Shell()
     for number, raw in lines:
         run = runs[-1]
         line = _plain(_without_debug(raw, hosts))
-        program, rank = _PROGRAM.search(line), _RANK.search(line)
+        program = _PROGRAM.search(line)
+        rank = _RANK.search(line)
         header = _HEADER.search(line)
         halves = re.findall("out-of-place|in-place", line)
         shell.read(raw, is_command=bool(program) and "Collective test" not in line)
@@ -158,7 +155,9 @@ def split_runs(lines: Iterable[tuple[int, str]]) -> list[Run]:
                 runs.append(run := _next_run(run, number, has_preamble=not (header or halves)))
             if "nThread" in line:
                 fused = _FUSED.search(line)
-                run.devices, run.split, run.forced = {}, False, shell.take() or ""
+                run.devices = {}
+                run.split = False
+                run.forced = shell.take() or ""
                 run.fused = int(fused[1]) if fused else 1
             if rank:
                 run.devices[int(rank[1])] = (rank[3], " ".join(rank[4].split()))
@@ -168,7 +167,8 @@ def split_runs(lines: Iterable[tuple[int, str]]) -> list[Run]:
                 run.times_launches = "cputime" in line
                 run.width = 16 if "i_min" in line else 8
             run.program = program[1] if program else run.program
-            run.halves, run.has_header = tuple(halves) or run.halves, run.has_header or bool(header)
+            run.halves = tuple(halves) or run.halves
+            run.has_header = run.has_header or bool(header)
         elif unit := _UNIT.search(line):
             run.unit = unit[1]
         elif "#" not in line and not run.has_ended:
@@ -181,10 +181,10 @@ def split_runs(lines: Iterable[tuple[int, str]]) -> list[Run]:
     return [run for run in runs if run.rows]
 
 
-def _next_run(last: Run, line: int, has_preamble: bool) -> Run:
+def _next_run(last: LoggedRun, line: int, has_preamble: bool) -> LoggedRun:
     """A table with no preamble is a further cycle of a run or, after its end, a new one like it."""
     if has_preamble:
-        return Run(line)
+        return LoggedRun(line)
     if last.has_ended:
-        return Run(line, devices=dict(last.devices), split=last.split)
-    return Run(line, last.program, last.forced, last.devices, last.split, fused=last.fused)
+        return LoggedRun(line, devices=dict(last.devices), split=last.split)
+    return LoggedRun(line, last.program, last.forced, last.devices, last.split, fused=last.fused)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshsim.cost.measurements import Measurement
 from meshsim.errors import FormatError, whole_number
 from meshsim.formats.nccl_json import run_of
-from meshsim.formats.nccl_log import ITEM_BYTES, Row, Run, split_runs
+from meshsim.formats.nccl_log import ITEM_BYTES, LoggedRun, Row, split_runs
 from meshsim.formats.terminal import MAX_FILE_BYTES, read_lines
 from meshsim.schedules.collectives import COLLECTIVES, PARTITIONED, bus_factor, checked_collective
 from meshsim.schedules.registry import algorithms
@@ -38,7 +38,7 @@ _SKIP = "Pass skip_bad_rows=True (--skip-bad-rows) to leave out such rows."
 _SHAPE = "Pass nodes= and devices_per_node= (--log-nodes and --log-devices-per-node)."
 
 
-class Timing(NamedTuple):
+class RowTiming(NamedTuple):
     row: Row
     time: float
     reduces: bool
@@ -46,7 +46,7 @@ class Timing(NamedTuple):
     bus_factor: float | None  # if the rates are large enough to tell
 
 
-def _timing(row: Row, run: Run) -> Timing:
+def _timing(row: Row, run: LoggedRun) -> RowTiming:
     """Raises ValueError with what is wrong with the row."""
     if not (row.dtype and (found := _CELLS.match(" ".join(row.cells)))):
         raise ValueError("this row is cut short or garbled")
@@ -62,10 +62,10 @@ def _timing(row: Row, run: Run) -> Timing:
         raise ValueError(f"{row.size} bytes in {time} {run.unit} is not {algbw} GB/s")
     tells = float(algbw) >= max(1, 0.995 * expected)
     factor = float(busbw) / float(algbw) if tells else None
-    return Timing(row, seconds, op not in (None, "none"), int(root or -1) >= 0, factor)
+    return RowTiming(row, seconds, op not in (None, "none"), int(root or -1) >= 0, factor)
 
 
-def _timings(path: str, run: Run, skip_bad_rows: bool) -> list[Timing]:
+def _timings(path: str, run: LoggedRun, skip_bad_rows: bool) -> list[RowTiming]:
     def refuse(line: int, fault: str) -> None:
         if not skip_bad_rows:
             raise FormatError(f"{path}, line {line}: {fault}. {_SKIP}") from None
@@ -92,7 +92,7 @@ def _timings(path: str, run: Run, skip_bad_rows: bool) -> list[Timing]:
     return timings
 
 
-def _shape(where: str, run: Run) -> tuple[int, int]:
+def _shape(where: str, run: LoggedRun) -> tuple[int, int]:
     """Nodes and devices a node, from the list of ranks."""
     counts = collections.Counter(host for host, _ in run.devices.values())
     if not counts:
@@ -110,7 +110,7 @@ def _shape(where: str, run: Run) -> tuple[int, int]:
     raise FormatError(f"{where}: the size of this run is unclear, as {fault}. {_SHAPE}")
 
 
-def _fits(collective: str, ranks: int, timing: Timing) -> bool:
+def _fits(collective: str, ranks: int, timing: RowTiming) -> bool:
     """Whether the size, count and bus bandwidth are those of this collective."""
     row = timing.row
     parts = ranks if collective in PARTITIONED else 1
@@ -119,9 +119,10 @@ def _fits(collective: str, ranks: int, timing: Timing) -> bool:
     return sized and (factor is None or abs(factor - bus_factor(collective, ranks)) < 0.02)
 
 
-def _infer(ranks: int, timings: list[Timing]) -> list[str]:
+def _infer(ranks: int, timings: list[RowTiming]) -> list[str]:
     """The collectives that would have printed these rows. sendrecv prints a reduction, or none."""
-    reduces, rooted = any(t.reduces for t in timings), any(t.rooted for t in timings)
+    reduces = any(t.reduces for t in timings)
+    rooted = any(t.rooted for t in timings)
     return [
         name
         for name in _MEASURED
@@ -131,7 +132,9 @@ def _infer(ranks: int, timings: list[Timing]) -> list[str]:
     ]
 
 
-def _collective(where: str, run: Run, ranks: int, timings: list[Timing], given: str | None) -> str:
+def _collective(
+    where: str, run: LoggedRun, ranks: int, timings: list[RowTiming], given: str | None
+) -> str:
     name = given
     if run.program:
         name = _BY_PROGRAM.get(run.program.replace("_", ""), given)
@@ -145,11 +148,12 @@ def _collective(where: str, run: Run, ranks: int, timings: list[Timing], given: 
             f"{where}: the collective is named nowhere, and {like}. "
             f"Pass collective= (--collective).{'' if possible else ' ' + _SHAPE}"
         )
-    for timing in (timing for timing in timings if not _fits(name, ranks, timing)):
-        raise FormatError(
-            f"{where}: the count or bus bandwidth on line {timing.row.line} is not that of {name} "
-            f"on {ranks} ranks. Check collective= (--collective). {_SHAPE}"
-        )
+    for timing in timings:
+        if not _fits(name, ranks, timing):
+            raise FormatError(
+                f"{where}: the count or bus bandwidth on line {timing.row.line} is not that of "
+                f"{name} on {ranks} ranks. Check collective= (--collective). {_SHAPE}"
+            )
     return name
 
 
@@ -168,7 +172,7 @@ def _forced(setting: str, collective: str) -> str:
     return forced if forced and forced in algorithms(collective) else "auto"
 
 
-def _runs(path: str | os.PathLike[str]) -> list[Run]:
+def _runs(path: str | os.PathLike[str]) -> list[LoggedRun]:
     lines = read_lines(path)
     if not re.match(r'\{\s*"', "".join(line.strip() for _, line in lines[:9])):
         return split_runs(lines)
@@ -220,7 +224,8 @@ def read_nccl_tests(
             continue
         where = f"{path}, line {run.rows[0].line}"
         listed = (0, 0) if all(overrides) else _shape(where, run)
-        hosts, each = overrides[0] or listed[0], overrides[1] or listed[1]
+        hosts = overrides[0] or listed[0]
+        each = overrides[1] or listed[1]
         name = _collective(where, run, hosts * each, timings, given)
         if given not in (None, name) and all(other.program for other in runs):
             raise FormatError(f"{where}: this is a run of {name}, but collective= says {given}.")

@@ -10,7 +10,7 @@ import numpy as np
 from meshsim.errors import FormatError, TopologyError, whole_number
 from meshsim.formats.nccl_tree import Item, bus_id, read_tree
 from meshsim.formats.nics import nic_for, nics_in_use
-from meshsim.formats.notes import Notes, bandwidth_of
+from meshsim.formats.notes import ReaderNotes, bandwidth_of
 from meshsim.formats.xml_files import number_of
 from meshsim.topology import DeviceType, Topology
 from meshsim.topology.network import Ints, device_count
@@ -25,11 +25,12 @@ _NVLINK = {0: 20e9, 70: 25e9, 86: 14.0625e9, 87: 25e9, 100: 50e9}
 _XGMI = {"94": 64e9, "95": 76.8e9}
 _OTHER_XGMI = 50e9
 # To a switch, on the boards that the clouds' hint files describe: A100 up to PCIe 4.0, then H100.
-_LINKS_OF_A100, _LINKS_OF_H100 = 12, 18
+_LINKS_OF_A100 = 12
+_LINKS_OF_H100 = 18
 _AMD = "0x1002"
 
 
-def _listed_links(gpus: list[Item], notes: Notes) -> tuple[Ints, Ints]:
+def _listed_links(gpus: list[Item], notes: ReaderNotes) -> tuple[Ints, Ints]:
     """Between each two GPUs; and from each to the NVLink switches, which act as one."""
     place = {gpu.bus: i for i, gpu in enumerate(gpus)}
     direct = np.zeros((len(gpus), len(gpus)), np.int64)
@@ -50,7 +51,7 @@ def _listed_links(gpus: list[Item], notes: Notes) -> tuple[Ints, Ints]:
 
 
 def _gpu_links(
-    gpus: list[Item], slot: float, nvlinks: int | None, notes: Notes
+    gpus: list[Item], slot: float, nvlinks: int | None, notes: ReaderNotes
 ) -> tuple[Ints, list[Ints]]:
     direct, switched = _listed_links(gpus, notes)
     is_hint = gpus[0].element.tag == "pci" or gpus[0].element.get("sm") is None
@@ -159,7 +160,7 @@ def read_nccl_topology(
     """
     host = read_tree(path)
     nodes = device_count(nodes, "nodes")
-    notes = Notes(path)
+    notes = ReaderNotes(path)
     listed = _named_nics(host)
     used = nics_in_use(str(path), list(listed), nics, nodes)
     only = None if pcie_bandwidth is None else bandwidth_of(pcie_bandwidth, "pcie_bandwidth")
@@ -192,7 +193,7 @@ def read_nccl_topology(
     return notes.on(wire_servers(server, nodes, ratio, device_type, Path(path).stem))
 
 
-def _nic_speed(nic: Item | None, given: Quantity | None, slot: float, notes: Notes) -> float:
+def _nic_speed(nic: Item | None, given: Quantity | None, slot: float, notes: ReaderNotes) -> float:
     megabits = number_of(nic.element, "speed", -1, 2**31, default=0) if nic else 0
     if given is None and megabits > 0:
         return megabits * 1e6 / 8

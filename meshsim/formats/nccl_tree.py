@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 MAX_FILE_BYTES = 2**22
 _DEEPEST = 32
-_GPU_CLASSES, _NIC_CLASS = ("0x03", "0x12"), "0x02"  # an MI300 is a "processing accelerator"
+_GPU_CLASSES = ("0x03", "0x12")  # an MI300 is a "processing accelerator"
+_NIC_CLASS = "0x02"
 
 
 @dataclass(eq=False)
@@ -56,7 +57,7 @@ def _items(parent: "Element", described: set[str], depth: int) -> Iterator[Item]
         raise FormatError(f"its <pci> elements nest more than {_DEEPEST} deep.")
     for element in parent:
         if element.tag == "nic":
-            ports = element.findall("net") or [element] * ("net" not in described)
+            ports = element.findall("net") if "net" in described else [element]
             yield from (Item("nic", port) for port in ports)
         if element.tag != "pci":
             continue
@@ -91,8 +92,9 @@ def read_tree(path: str | os.PathLike[str]) -> Item:
             raise FormatError("it has no GPU: no <gpu>, and no <pci> of class 0x03 under a <cpu>.")
         if len(buses) + len(list(host.walk("nic"))) > MAX_PARTS:
             raise FormatError(f"a node may have {MAX_PARTS} GPUs and NICs.")
-        for bus in (bus for bus in buses if buses.count(bus) > 1):
-            raise FormatError(f"two GPUs have the busid {bus[4:]}.")
+        for bus in buses:
+            if buses.count(bus) > 1:
+                raise FormatError(f"two GPUs have the busid {bus[4:]}.")
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from None
     return host

@@ -19,8 +19,9 @@ def nics_in_use(
     used = list(
         dict.fromkeys(listed if nics is None else [nics] if isinstance(nics, str) else nics)
     )
-    for name in (name for name in used if name not in listed):
-        raise FormatError(f"{where}: {unknown('NIC', name, listed)}")
+    for name in used:
+        if name not in listed:
+            raise FormatError(f"{where}: {unknown('NIC', name, listed)}")
     if nodes > 1 and not used:
         raise FormatError(f"{where}: no NIC joins the {nodes} nodes. Pass their number as nics=.")
     return used

@@ -13,7 +13,7 @@ from meshsim.topology.parts import with_notes
 from meshsim.units import Quantity, format_bandwidth
 
 
-class Notes:
+class ReaderNotes:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = path
         self._sentences: dict[str, None] = {}

@@ -8,9 +8,9 @@ import numpy as np
 
 from meshsim.errors import FormatError
 from meshsim.formats.nics import nics_in_use
-from meshsim.formats.notes import Notes, bandwidth_of
+from meshsim.formats.notes import ReaderNotes, bandwidth_of
 from meshsim.formats.pcie_levels import PCIE_LEVELS, sockets_of
-from meshsim.formats.smi_matrix import Matrix, read_matrix
+from meshsim.formats.smi_matrix import SmiMatrix, read_matrix
 from meshsim.topology import DeviceType, Topology
 from meshsim.topology.levels import joined
 from meshsim.topology.network import Ints, device_count
@@ -46,7 +46,7 @@ def _is_switched(where: str, counts: Ints, is_whole: bool, stated: bool | None) 
     )
 
 
-def _nvlinks(where: str, matrix: Matrix, stated: bool | None) -> tuple[Ints, list[Ints]]:
+def _nvlinks(where: str, matrix: SmiMatrix, stated: bool | None) -> tuple[Ints, list[Ints]]:
     """The direct links, and the links to each switch."""
     cells = [[matrix.cells[a, b] for b in matrix.gpus] for a in matrix.gpus]
     counts = np.array([[int(c[2:]) if c.startswith("NV") else 0 for c in row] for row in cells])
@@ -105,7 +105,7 @@ def read_nvidia_smi(
     """
     matrix = read_matrix(path)
     nodes = device_count(nodes, "nodes")
-    notes = Notes(path)
+    notes = ReaderNotes(path)
     where = f"{path}, line {matrix.line}"
     pcie = bandwidth_of(pcie_bandwidth, "pcie_bandwidth")
     between = pcie_bandwidth if socket_bandwidth is None else socket_bandwidth

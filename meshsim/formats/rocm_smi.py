@@ -9,7 +9,7 @@ import numpy as np
 
 from meshsim.errors import FormatError
 from meshsim.formats.nics import nic_for, nics_in_use
-from meshsim.formats.notes import Notes
+from meshsim.formats.notes import ReaderNotes
 from meshsim.formats.pcie_levels import sockets_of
 from meshsim.formats.terminal import read_lines, words_of
 from meshsim.topology import DeviceType, Topology
@@ -26,7 +26,8 @@ _CELLS = {"weight": r"\d{1,9}", "hops": r"\d{1,9}", "link type": "XGMI|PCIE"}
 _ONE_XGMI_HOP = 15  # in weight. The table of hops says 1 even where there are more.
 _HOPS_ACROSS_SOCKETS = 3
 # A link, in each direction, by AMD's data sheets. Only an MI300 or later has a mesh of over four.
-_XGMI_OF_MI200, _XGMI_OF_MI300 = 50e9, 64e9
+_XGMI_OF_MI200 = 50e9
+_XGMI_OF_MI300 = 64e9
 _PCIE_OF_MI200, _PCIE_OF_MI300 = 31.5e9, 63e9  # 4.0 and 5.0, x16
 
 
@@ -72,14 +73,13 @@ def _read_tables(path: str) -> _Tables:
     numa = {}
     for number, line in read_lines(path):
         words = words_of(line.upper())
+        first = next((i for i, word in enumerate(words) if _GPU.fullmatch(word)), None)
         if found := _NUMA.search(line):
             numa[f"GPU{int(found[1])}"] = found[2]
         elif _TITLE.search(line):
             titles = (title for title in _CELLS if f"{title} between" in " ".join(words).lower())
             sections.append((next(titles, ""), []))
-        elif (
-            first := next((i for i, w in enumerate(words) if _GPU.fullmatch(w)), None)
-        ) is not None:
+        elif first is not None:
             sections[-1][1].append((number, words[first:]))
     cells: dict[str, list[list[str]]] = {}
     names: list[str] = []
@@ -91,8 +91,9 @@ def _read_tables(path: str) -> _Tables:
                 f"{path}, line {lines[0][0]}: this {title} table does not match those above. Keep "
                 "one node's output, and pass nodes= for a cluster of such nodes."
             )
-    for title in (title for title in ("weight", "link type") if title not in cells):
-        raise FormatError(f"{path} has no {title} table. Save all of `rocm-smi --showtopo`.")
+    for title in ("weight", "link type"):
+        if title not in cells:
+            raise FormatError(f"{path} has no {title} table. Save all of `rocm-smi --showtopo`.")
     return _Tables(cells, {place: numa[name] for place, name in enumerate(names) if name in numa})
 
 
@@ -100,10 +101,10 @@ def _direct_links(path: str, tables: _Tables) -> Ints:
     is_xgmi = np.array(tables.cells["link type"]) == "XGMI"
     weight = tables.numbers("weight")
     direct = is_xgmi & (np.maximum(weight, weight.T) <= _ONE_XGMI_HOP)
-    for gpu in np.flatnonzero(is_xgmi.any(axis=1) & ~direct.any(axis=1)):
+    if (stranded := is_xgmi.any(axis=1) & ~direct.any(axis=1)).any():
         raise FormatError(
-            f"{path}: row {gpu} has XGMI peers, but none at a weight of {_ONE_XGMI_HOP}, which "
-            "marks a direct link. Read NCCL's topology file instead."
+            f"{path}: row {stranded.argmax()} has XGMI peers, but none at a weight of "
+            f"{_ONE_XGMI_HOP}, which marks a direct link. Read NCCL's topology file instead."
         )
     return np.asarray(direct, np.int64)
 
@@ -149,7 +150,7 @@ def read_rocm_smi(
     """
     tables = _read_tables(str(path))
     nodes = device_count(nodes, "nodes")
-    notes = Notes(path)
+    notes = ReaderNotes(path)
     direct = _direct_links(str(path), tables)
     is_mi300 = direct.sum(axis=1).max() > 4
     link, slot = (_XGMI_OF_MI300, _PCIE_OF_MI300) if is_mi300 else (_XGMI_OF_MI200, _PCIE_OF_MI200)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from meshsim.errors import FormatError, TopologyError, counted, unknown
-from meshsim.formats.notes import Notes
+from meshsim.formats.notes import ReaderNotes
 from meshsim.formats.terminal import read_lines
 from meshsim.topology import Topology, machines
 from meshsim.topology.hosts import expand_hosts
@@ -52,7 +52,8 @@ def _entries(where: str, text: str) -> dict[str, str]:
             raise FormatError(f"{where}: expected Key=value, not {text[at:].strip()[:40]!r}.")
         if found[1].lower() in entries:
             raise FormatError(f"{where}: {found[1]} appears twice.")
-        entries[found[1].lower()], at = found[2].strip('"'), found.end()
+        entries[found[1].lower()] = found[2].strip('"')
+        at = found.end()
     first = next(iter(entries))
     if first not in _KEYS:
         raise FormatError(
@@ -65,7 +66,7 @@ def _entries(where: str, text: str) -> dict[str, str]:
     return entries
 
 
-def _read_switches(path: str | os.PathLike[str], notes: Notes) -> dict[str, Switch]:
+def _read_switches(path: str | os.PathLike[str], notes: ReaderNotes) -> dict[str, Switch]:
     switches: dict[str, Switch] = {}
     kinds = set()
     sizes = []
@@ -201,7 +202,7 @@ def read_slurm_topology(
         TopologyError: If the machine is unknown, or an argument does not fit it or the file.
     """
     design = machines.machine(machine)
-    notes = Notes(path)
+    notes = ReaderNotes(path)
     switches = _read_switches(path, notes)
     node, network = design.node_and_fabric(devices_per_node, nics_per_node, nic_bandwidth)
     heights = _heights(path, switches)
@@ -209,7 +210,8 @@ def read_slurm_topology(
         notes.add(
             f"Assumed: one more switch, {_TOP}, joins the {len(roots):,} with none above them."
         )
-        switches[_TOP], heights[_TOP] = Switch(switches=roots), max(heights.values()) + 1
+        switches[_TOP] = Switch(switches=roots)
+        heights[_TOP] = max(heights.values()) + 1
     levels = max(heights.values())
     if levels and oversubscription is None:
         notes.assume("each switch has as much bandwidth up as down", "oversubscription")

@@ -14,7 +14,7 @@ _CELL = re.compile(rf"X|NV[1-9]\d?|SOC|{'|'.join(PCIE_LEVELS)}")  # old drivers 
 _GPU = re.compile(r"GPU\d+")
 
 
-class Matrix(NamedTuple):
+class SmiMatrix(NamedTuple):
     gpus: list[str]
     nics: list[str]
     cells: dict[tuple[str, str], str]  # both ways round, and only for the pairs that it lists
@@ -26,7 +26,7 @@ def _by_number(name: str) -> list[str]:
     return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def _read_one(path: str, start: int, columns: list[str], lines: list[tuple[int, str]]) -> Matrix:
+def _read_one(path: str, start: int, columns: list[str], lines: list[tuple[int, str]]) -> SmiMatrix:
     gpus = [name for name in columns if _GPU.fullmatch(name)]
     cells: dict[tuple[str, str], str] = {}
     rows: dict[str, int] = {}
@@ -55,14 +55,16 @@ def _read_one(path: str, start: int, columns: list[str], lines: list[tuple[int, 
             if (other := cells.setdefault((name, column), cell)) != cell:
                 raise FormatError(f"{where}: {name} to {column} is {cell}, but was {other} above.")
             cells[column, name] = cell
-    for gpu in (gpu for gpu in gpus if gpu not in rows):
-        raise FormatError(f"{path}, line {start}: the header names {gpu}, which has no row.")
-    for gpu in (name for name in rows if _GPU.fullmatch(name) and name not in gpus):
-        raise FormatError(f"{path}, line {rows[gpu]}: {gpu} has a row, but no column.")
+    for gpu in gpus:
+        if gpu not in rows:
+            raise FormatError(f"{path}, line {start}: the header names {gpu}, which has no row.")
+    for gpu in rows:
+        if _GPU.fullmatch(gpu) and gpu not in gpus:
+            raise FormatError(f"{path}, line {rows[gpu]}: {gpu} has a row, but no column.")
     nics = sorted({*columns, *rows} - {*gpus}, key=_by_number)
     if len(gpus) + len(nics) > MAX_PARTS:
         raise FormatError(f"{path}, line {start}: a node may have {MAX_PARTS} GPUs and NICs.")
-    return Matrix(sorted(gpus, key=_by_number), nics, cells, start, first_core)
+    return SmiMatrix(sorted(gpus, key=_by_number), nics, cells, start, first_core)
 
 
 def _columns(words: list[str]) -> list[str]:
@@ -75,7 +77,7 @@ def _columns(words: list[str]) -> list[str]:
     return columns if is_header else []
 
 
-def read_matrix(path: str | os.PathLike[str]) -> Matrix:
+def read_matrix(path: str | os.PathLike[str]) -> SmiMatrix:
     lines = read_lines(path)
     headers = []
     for index, (_, line) in enumerate(lines):
@@ -90,9 +92,10 @@ def read_matrix(path: str | os.PathLike[str]) -> Matrix:
         _read_one(str(path), index + 1, columns, lines[index + 1 : end])
         for (index, columns), end in zip(headers, ends, strict=True)
     )
-    for other in (other for other in others if other.cells != first.cells):
-        raise FormatError(
-            f"{path}, line {other.line}: this matrix differs from the one on line {first.line}. "
-            "Keep one, and pass nodes= for a cluster of such nodes."
-        )
+    for other in others:
+        if other.cells != first.cells:
+            raise FormatError(
+                f"{path}, line {other.line}: this matrix differs from the one on line "
+                f"{first.line}. Keep one, and pass nodes= for a cluster of such nodes."
+            )
     return first

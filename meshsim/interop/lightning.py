@@ -12,7 +12,7 @@ from meshsim.interop.torch.tensors import array_of
 from meshsim.runtime.communicator import Communicator, running_communicator
 from meshsim.runtime.endpoint import group_of
 from meshsim.runtime.ranks import CURRENT
-from meshsim.runtime.terms import Array
+from meshsim.runtime.signatures import Array
 from meshsim.schedules.collectives import OPS
 
 # Fabric is published twice: alone, and inside Lightning.

@@ -14,7 +14,8 @@ GRAIN = 512  # every size is rounded up to a multiple of this
 _MIB = 2**20
 _SMALL = _MIB
 _SMALL_SEGMENT = 2 * _MIB
-_MEDIUM, _MEDIUM_SEGMENT = 10 * _MIB, 20 * _MIB
+_MEDIUM = 10 * _MIB
+_MEDIUM_SEGMENT = 20 * _MIB
 
 Pool: TypeAlias = list[tuple[int, int, "Piece"]]  # the free pieces, by size and then by address
 
@@ -34,7 +35,8 @@ def rounded(nbytes: int, grain: int = GRAIN) -> int:
 
 
 class CachingAllocator:
-    """
+    """`reserved` is what it has taken from the driver, and `peak` the most that that has been.
+
     >>> allocator = CachingAllocator(capacity=2**30)
     >>> allocator.give_back(allocator.take(30 * 2**20, "compute"))
     >>> _ = allocator.take(25 * 2**20, "compute"), allocator.take(25 * 2**20, "side")
@@ -43,7 +45,9 @@ class CachingAllocator:
     """
 
     def __init__(self, capacity: int) -> None:
-        self.reserved = self.peak = self._end = 0
+        self.reserved = 0
+        self.peak = 0
+        self._end = 0
         self._capacity = capacity
         self._pools: dict[tuple[str, bool], Pool] = defaultdict(list)
 
@@ -66,7 +70,8 @@ class CachingAllocator:
             if other and other.is_free:
                 del piece.pool[bisect.bisect_left(piece.pool, (other.size, other.address))]
                 first, last = (other, piece) if other is piece.before else (piece, other)
-                piece.address, piece.size = first.address, piece.size + other.size
+                piece.address = first.address
+                piece.size = piece.size + other.size
                 piece.before = first.before
                 piece.after = last.after
         if piece.before:
@@ -85,15 +90,15 @@ class CachingAllocator:
             pool[:] = [entry for entry in pool if entry[2].before or entry[2].after]
 
     def _new_segment(self, pool: Pool, size: int) -> Piece:
-        size = (
-            _SMALL_SEGMENT
-            if size <= _SMALL
-            else _MEDIUM_SEGMENT
-            if size < _MEDIUM
-            else rounded(size, _SMALL_SEGMENT)
-        )
+        if size <= _SMALL:
+            size = _SMALL_SEGMENT
+        elif size < _MEDIUM:
+            size = _MEDIUM_SEGMENT
+        else:
+            size = rounded(size, _SMALL_SEGMENT)
         if self.reserved + size > self._capacity:
             self.empty_cache()
-        self.reserved, self._end = self.reserved + size, self._end + size
+        self.reserved = self.reserved + size
+        self._end = self._end + size
         self.peak = max(self.peak, self.reserved)
         return Piece(pool, self._end - size, size)

@@ -18,15 +18,17 @@ from queue import SimpleQueue as _SimpleQueue
 from typing import Any
 
 from meshsim.runtime.ranks import Rank
-from meshsim.runtime.threads import keeps_turn, pass_for
+from meshsim.runtime.threads import keeps_turn, pretend_daemon
 from meshsim.runtime.turns import OWN, Stopped, Turn
 
 __tracebackhide__ = True
 
 _sleep = time.sleep
 _allocate_lock = threading.Lock
-_start, _join = threading.Thread.start, threading.Thread.join
-_submit, _shutdown = ThreadPoolExecutor.submit, ThreadPoolExecutor.shutdown
+_start = threading.Thread.start
+_join = threading.Thread.join
+_submit = ThreadPoolExecutor.submit
+_shutdown = ThreadPoolExecutor.shutdown
 _CONDITION_WAIT = threading.Condition.wait.__code__
 
 # These only serve kernels, or feed a pipe to another process, and should not wait for a turn.
@@ -115,13 +117,14 @@ def start(thread: Any) -> None:
     run = thread.run
     context = contextvars.copy_context()
     turn = thread._meshsim_turn = Turn(rank.number, rank)
-    turn.thread, setups = thread, [setup() for setup in rank.thread_setups]
+    turn.thread = thread
+    setups = [setup() for setup in rank.thread_setups]
 
     turn.is_daemon = thread.daemon
     thread.daemon = True
 
     def body(turn: Turn) -> None:
-        pass_for(turn.is_daemon)
+        pretend_daemon(turn.is_daemon)
         if rank.private and not turn.is_free:
             rank.private.put_in()
         with contextlib.ExitStack() as undo:
@@ -197,8 +200,8 @@ def installed(ranks: Sequence[Rank]) -> Iterator[None]:
             _shutdown(pool, wait=False)
         with _changing:
             _runs.discard(run)
-            for owner, name, original, replacement in () if _runs else _REPLACEMENTS:
-                if getattr(owner, name) is replacement:
+            for owner, name, original, replacement in _REPLACEMENTS:
+                if not _runs and getattr(owner, name) is replacement:
                     setattr(owner, name, original)
 
 

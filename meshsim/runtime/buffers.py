@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from meshsim.errors import ShardingError
-from meshsim.runtime.blanks import PLACEHOLDER, is_blank
-from meshsim.runtime.terms import Array, Out
+from meshsim.runtime.dataless import PLACEHOLDER, is_dataless
+from meshsim.runtime.signatures import Array, Out
 from meshsim.support.memory import as_native
 
 # Small arrays of these need no checks, which would take longer than the call.
@@ -62,7 +62,7 @@ def array_of(x: object, call: str) -> Array:
         raise ShardingError(
             f"{call} takes an array here, not {x if x is None else 'LocalBuffers'}."
         )
-    if isinstance(x, np.ndarray) and is_blank(x):
+    if isinstance(x, np.ndarray) and is_dataless(x):
         return x
     return as_native(x, ShardingError)  # type: ignore[arg-type]
 
@@ -122,8 +122,8 @@ def fits(array: Array, out: Array) -> bool:
 def fill(out: Out, result: Array | list[Array]) -> None:
     """Copy a result that is known to fit. One array goes into each of several local buffers."""
     if isinstance(out, np.ndarray) and isinstance(result, np.ndarray):
-        if not is_blank(out):
-            out[...] = PLACEHOLDER if is_blank(result) else result
+        if not is_dataless(out):
+            out[...] = PLACEHOLDER if is_dataless(result) else result
     elif isinstance(out, np.ndarray) and isinstance(result, list):
         flat = [piece.reshape(-1) for piece in result]
         if out.flags.c_contiguous:
@@ -145,7 +145,7 @@ def leaves(data: Any) -> list[Array]:
 
 
 def copy_of(data: Any) -> Any:
-    """Of an array, or of nested lists of them. A blank has nothing to copy."""
+    """Of an array, or of nested lists of them. A dataless one has nothing to copy."""
     if isinstance(data, list):
         return [copy_of(each) for each in data]
-    return data.copy() if isinstance(data, np.ndarray) and not is_blank(data) else data
+    return data.copy() if isinstance(data, np.ndarray) and not is_dataless(data) else data

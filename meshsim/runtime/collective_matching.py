@@ -4,9 +4,9 @@ import numpy as np
 
 from meshsim.runtime import diagnosis
 from meshsim.runtime.buffers import fits, leaves
-from meshsim.runtime.combining import COMBINERS
+from meshsim.runtime.collective_results import COMBINERS
 from meshsim.runtime.ranks import Call
-from meshsim.runtime.terms import Array
+from meshsim.runtime.signatures import Array
 from meshsim.runtime.traffic import Traffic
 
 __tracebackhide__ = True
@@ -17,30 +17,30 @@ def arrive(call: Call) -> None:
     group = call.group
     call.number = number = group.collectives_called[call.position]
     group.collectives_called[call.position] += 1
-    if (meeting := group.arrivals.get(number)) is None:
-        meeting = group.arrivals[number] = {}
-    meeting[call.position] = call
-    if len(meeting) < group.size:
+    if (arrived := group.arrivals.get(number)) is None:
+        arrived = group.arrivals[number] = {}
+    arrived[call.position] = call
+    if len(arrived) < group.size:
         return
-    calls = [meeting[position] for position in range(group.size)]
+    calls = [arrived[position] for position in range(group.size)]
     if error := diagnosis.disagreement(calls):
         raise error
     del group.arrivals[number]
-    results, sizes = COMBINERS[call.terms.operation](calls)
-    if call.terms.operation != "all_reduce":  # there, each rank has checked its own `out`
+    results, sizes = COMBINERS[call.signature.operation](calls)
+    if call.signature.operation != "all_reduce":  # there, each rank has checked its own `out`
         for each, result in zip(calls, results, strict=True):
             if each.out is not None and result is not None:
                 _require_room(each, result, calls)
-    traffic = None if sizes is None else Traffic(call.terms, group, calls[0].site, sizes)
+    traffic = None if sizes is None else Traffic(call.signature, group, calls[0].site, sizes)
     for each, result in zip(calls, results, strict=True):
         each.complete(result, traffic)
 
 
 def leave(call: Call) -> None:
-    """The rest of its meeting then waits for it in vain."""
+    """Take a call back. The ranks that have arrived then wait for it in vain."""
     assert call.number is not None
-    meeting = call.group.arrivals.get(call.number, {})
-    if meeting.pop(call.position, None) and not meeting:
+    arrived = call.group.arrivals.get(call.number, {})
+    if arrived.pop(call.position, None) and not arrived:
         del call.group.arrivals[call.number]
 
 
@@ -49,7 +49,7 @@ def _require_room(call: Call, result: Array | list[Array], calls: list[Call]) ->
     rooms = leaves(call.out)
     if not isinstance(result, list):
         if not fits(result, rooms[0]):
-            raise diagnosis.misfit(calls[call.terms.root or 0], result, call, rooms[0])
+            raise diagnosis.misfit(calls[call.signature.root or 0], result, call, rooms[0])
     elif isinstance(call.out, list):
         for i, (piece, room) in enumerate(zip(result, rooms, strict=True)):
             if not fits(piece, room):

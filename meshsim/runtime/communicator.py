@@ -25,7 +25,7 @@ from meshsim.runtime.endpoint import Endpoint, Number, text
 from meshsim.runtime.groups import Group, single
 from meshsim.runtime.ranks import Call, Rank, current_rank
 from meshsim.runtime.requests import perform
-from meshsim.runtime.terms import Array, Out, Terms
+from meshsim.runtime.signatures import Array, Out, Signature
 from meshsim.runtime.traffic import goal_of
 from meshsim.schedules import Schedule
 from meshsim.schedules.collectives import check_reduction, checked_pairs
@@ -87,7 +87,7 @@ class Communicator(Endpoint):
         if not isinstance(color := single(color), Hashable):
             raise ShardingError(f"a colour is a number, a string or a tuple, not {color!r}.")
         key = whole_number(single(key), "the key", ShardingError, -(2**63))
-        group = meet(self, Terms("split"), (color, key))
+        group = meet(self, Signature("split"), (color, key))
         return group and communicator_of(self._rank, group)
 
     def clone(self) -> "Communicator":
@@ -96,7 +96,7 @@ class Communicator(Endpoint):
         Returns:
             One whose calls never match this one's.
         """
-        return communicator_of(self._rank, meet(self, Terms("clone"), None))
+        return communicator_of(self._rank, meet(self, Signature("clone"), None))
 
     def barrier(self, **options: Unpack[Options]) -> Any:
         """Wait until every rank is here.
@@ -107,7 +107,7 @@ class Communicator(Endpoint):
         Returns:
             None, or a Request with `async_op=True`.
         """
-        return self._collective(Terms("barrier"), None, **options)
+        return self._collective(Signature("barrier"), None, **options)
 
     def all_reduce(self, x: ArrayLike, op: str = "sum", **options: Unpack[Options]) -> Any:
         """Combine the arrays of all ranks, for all ranks.
@@ -151,10 +151,10 @@ class Communicator(Endpoint):
         """
         root = self._root(root)
         if x is None and root != self.rank:
-            return self._collective(Terms("broadcast", root=root), None, **options)
+            return self._collective(Signature("broadcast", root=root), None, **options)
         data = arrays_of(x, "broadcast")
-        terms = Terms("broadcast", None, None, root, data[0].dtype, data[0].shape)
-        return self._collective(terms, data, _in_place(x), **options)
+        signature = Signature("broadcast", None, None, root, data[0].dtype, data[0].shape)
+        return self._collective(signature, data, _in_place(x), **options)
 
     def all_gather(self, x: ArrayLike, **options: Unpack[Options]) -> Any:
         """Give every rank the arrays of all.
@@ -194,7 +194,7 @@ class Communicator(Endpoint):
         """
         root = self._root(root)
         data = pieces_of(xs, self.world_size, "scatter") if root == self.rank else None
-        return self._collective(Terms("scatter", root=root), data, **options)
+        return self._collective(Signature("scatter", root=root), data, **options)
 
     def reduce_scatter(self, xs: Any, op: str = "sum", **options: Unpack[Options]) -> Any:
         """Combine the pieces of all ranks, each for the rank that it belongs to.
@@ -218,8 +218,10 @@ class Communicator(Endpoint):
         split = tuple(piece.shape for piece in data[0])
         _require_reduction(op, dtype)
         _require_fit(data[0][self.rank], options)
-        terms = Terms("reduce_scatter", None, op, dtype=dtype, split=split, buffers=len(data))
-        return self._collective(terms, data, own, **options)
+        signature = Signature(
+            "reduce_scatter", None, op, dtype=dtype, split=split, buffers=len(data)
+        )
+        return self._collective(signature, data, own, **options)
 
     def all_to_all(self, xs: Any, **options: Unpack[Options]) -> Any:
         """Send each rank a piece of its own, and get one from each.
@@ -232,8 +234,8 @@ class Communicator(Endpoint):
             On rank i, the list of all ranks' `xs[i]`.
         """
         data = pieces_of(xs, self.world_size, "all_to_all")
-        terms = Terms("all_to_all", dtype=data[0].dtype)
-        return self._collective(terms, data, pieces=self.world_size, **options)
+        signature = Signature("all_to_all", dtype=data[0].dtype)
+        return self._collective(signature, data, pieces=self.world_size, **options)
 
     def permute(
         self, x: ArrayLike, pairs: Iterable[Iterable[int]], **options: Unpack[Options]
@@ -251,8 +253,8 @@ class Communicator(Endpoint):
         data = array_of(x, "permute")
         listed = checked_pairs(pairs, self.world_size, ShardingError)
         _require_fit(data, options)
-        terms = Terms("permute", dtype=data.dtype, shape=data.shape, pairs=listed)
-        return self._collective(terms, [data], **options)
+        signature = Signature("permute", dtype=data.dtype, shape=data.shape, pairs=listed)
+        return self._collective(signature, [data], **options)
 
     def send_recv(self, x: ArrayLike, **options: Unpack[Options]) -> Any:
         """Shift arrays one place round the ring of ranks.
@@ -266,29 +268,31 @@ class Communicator(Endpoint):
         """
         data = array_of(x, "send_recv")
         _require_fit(data, options)
-        terms = Terms("send_recv", dtype=data.dtype, shape=data.shape)
-        return self._collective(terms, [data], **options)
+        signature = Signature("send_recv", dtype=data.dtype, shape=data.shape)
+        return self._collective(signature, [data], **options)
 
     def _reduction(self, name: str, x: Any, root: int | None, op: str, options: Options) -> Any:
         data = arrays_of(x, name)
         first = data[0]
         op = op if isinstance(op, str) else repr(op)
-        terms = _reduction_terms(name, op, root, first.dtype, first.shape, len(data))
+        signature = _reduction_signature(name, op, root, first.dtype, first.shape, len(data))
         if first is not options.get("out"):
             _require_fit(first, options)
-        return self._collective(terms, data, x if isinstance(x, LocalBuffers) else None, **options)
+        return self._collective(
+            signature, data, x if isinstance(x, LocalBuffers) else None, **options
+        )
 
     def _gathering(self, name: str, x: Any, root: int | None, options: Options) -> Any:
         data = arrays_of(x, name)
-        terms = Terms(name, root=root, dtype=data[0].dtype, buffers=len(data))
-        return self._collective(terms, data, pieces=self.world_size * len(data), **options)
+        signature = Signature(name, root=root, dtype=data[0].dtype, buffers=len(data))
+        return self._collective(signature, data, pieces=self.world_size * len(data), **options)
 
     def _root(self, root: Number) -> int:
         return self._group.checked_position(root, "root")
 
     def _collective(
         self,
-        terms: Terms,
+        signature: Signature,
         data: Any,
         in_place: LocalBuffers | None = None,
         *,
@@ -302,10 +306,10 @@ class Communicator(Endpoint):
             raise ShardingError("LocalBuffers take the result in place, so `out` cannot be given.")
         room = in_place or (None if out is None else checked_out(out, pieces))
         if algorithm != "auto":
-            self._group.placement.schedule(goal_of(terms, self._group), algorithm)
-        if label is not None or terms.algorithm != algorithm:
-            terms = Terms(terms[0], text(label), *terms[2:-1], algorithm)
-        call = self._call(terms, data)
+            self._group.placement.schedule(goal_of(signature, self._group), algorithm)
+        if label is not None or signature.algorithm != algorithm:
+            signature = Signature(signature[0], text(label), *signature[2:-1], algorithm)
+        call = self._call(signature, data)
         call.out = room
         return perform(call, collective_matching.arrive, _deliver, async_op)
 
@@ -319,7 +323,7 @@ def _deliver(call: Call) -> Any:
     if call.out is not None:
         fill(call.out, call.result)
         return call.out
-    return copy_of(call.result) if call.terms.operation in _SHARED_RESULT else call.result
+    return copy_of(call.result) if call.signature.operation in _SHARED_RESULT else call.result
 
 
 def _in_place(x: object) -> LocalBuffers | None:
@@ -332,12 +336,12 @@ def _has_reduction(op: str, dtype: np.dtype[Any]) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _reduction_terms(
+def _reduction_signature(
     name: str, op: str, root: int | None, dtype: np.dtype[Any], shape: tuple[int, ...], buffers: int
-) -> Terms:
+) -> Signature:
     """Ranks that agree then have one object, which is quick to compare."""
     _has_reduction(op, dtype)
-    return Terms(name, None, op, root, dtype, shape, buffers=buffers, algorithm="auto")
+    return Signature(name, None, op, root, dtype, shape, buffers=buffers, algorithm="auto")
 
 
 def _require_reduction(op: object, dtype: np.dtype[Any]) -> None:
@@ -364,8 +368,8 @@ def running_communicator(caller: str) -> Communicator:
     return communicator_of(rank, rank.world)
 
 
-def meet(comm: Communicator, terms: Terms, data: Any) -> Any:
+def meet(comm: Communicator, signature: Signature, data: Any) -> Any:
     """A collective that moves no array."""
     return perform(
-        comm._call(terms, data), collective_matching.arrive, lambda call: call.result, False
+        comm._call(signature, data), collective_matching.arrive, lambda call: call.result, False
     )

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from meshsim.errors import DeadlockError, MeshsimError, MismatchError, counted, name_ranks
 from meshsim.runtime.buffers import describe
 from meshsim.runtime.ranks import Call, Rank
-from meshsim.runtime.terms import Array, Terms
+from meshsim.runtime.signatures import Array, Signature
 from meshsim.runtime.threads import users_stacks
 from meshsim.support.call_sites import CallSite
 
@@ -24,10 +24,14 @@ def _entry(headline: str, site: CallSite | None) -> str:
 
 
 def _report(headline: str, entries: Sequence[str]) -> str:
-    more = len(entries) - _MOST_ENTRIES
-    return "\n".join(
-        [headline, *entries[:_MOST_ENTRIES], *[f"  ... and {more:,} more"] * (more > 0)]
-    )
+    lines = [headline, *entries[:_MOST_ENTRIES]]
+    if (more := len(entries) - _MOST_ENTRIES) > 0:
+        lines.append(f"  ... and {more:,} more")
+    return "\n".join(lines)
+
+
+def _subject_and_verb(ranks: Sequence[int], verb: str) -> str:
+    return f"{name_ranks(ranks)} {verb}{'s' if len(ranks) == 1 else ''}"
 
 
 def _shortened(words: Sequence[str], joint: str) -> str:
@@ -35,56 +39,56 @@ def _shortened(words: Sequence[str], joint: str) -> str:
     return joint.join([*words[:_MOST_EXAMPLES], "...", words[-1]] if many else words)
 
 
-def _spelled(terms: Terms, differing_piece: int | None = None) -> str:
+def _as_written(signature: Signature, differing_piece: int | None = None) -> str:
     """Such as "all_reduce(op='sum', float32[4])"."""
     parts = []
-    if terms.split is not None:
-        pieces = [str(list(shape)) for shape in terms.split]
-        total = sum(map(math.prod, terms.split))
-        parts.append(f"{total:,} {terms.dtype} in pieces {_shortened(pieces, ', ')}")
+    if signature.split is not None:
+        pieces = [str(list(shape)) for shape in signature.split]
+        total = sum(map(math.prod, signature.split))
+        parts.append(f"{total:,} {signature.dtype} in pieces {_shortened(pieces, ', ')}")
         if differing_piece is not None and len(pieces) > _MOST_EXAMPLES + 2:
             parts.append(f"piece {differing_piece} is {pieces[differing_piece]}")
-    elif terms.dtype is not None:
-        parts.append(f"{terms.dtype}{'' if terms.shape is None else list(terms.shape)}")
-    if terms.pairs is not None:
-        parts.append(f"pairs=[{_shortened(list(map(str, terms.pairs)), ', ')}]")
+    elif signature.dtype is not None:
+        parts.append(f"{signature.dtype}{'' if signature.shape is None else list(signature.shape)}")
+    if signature.pairs is not None:
+        parts.append(f"pairs=[{_shortened(list(map(str, signature.pairs)), ', ')}]")
     named = {
-        "op": terms.reduction,
-        "root": terms.root,
-        "label": terms.label,
-        "buffers": None if terms.buffers == 1 else terms.buffers,
-        "algorithm": None if terms.algorithm == "auto" else terms.algorithm,
+        "op": signature.reduction,
+        "root": signature.root,
+        "label": signature.label,
+        "buffers": None if signature.buffers == 1 else signature.buffers,
+        "algorithm": None if signature.algorithm == "auto" else signature.algorithm,
     }
     parts += [f"{name}={value!r}" for name, value in named.items() if value is not None]
-    return f"{terms.operation}({', '.join(parts)})"
+    return f"{signature.operation}({', '.join(parts)})"
 
 
 def _alike(calls: Iterable[Call], differing_piece: int | None = None) -> list[str]:
     """An entry for each distinct call and site, with the ranks that made it."""
     ranks: dict[tuple[str, CallSite], list[int]] = defaultdict(list)
     for call in calls:
-        ranks[_spelled(call.terms, differing_piece), call.site].append(call.rank.number)
+        ranks[_as_written(call.signature, differing_piece), call.site].append(call.rank.number)
     return [_entry(f"{name_ranks(who)}: {what}", site) for (what, site), who in ranks.items()]
 
 
 def disagreement(calls: Sequence[Call]) -> MismatchError | None:
     """Whether calls that have met are one collective."""
     first = calls[0]
-    terms = calls[0].terms
+    signature = calls[0].signature
     for call in calls:
-        if call.terms is not terms and (call.terms != terms or call.terms.dtype is not terms.dtype):
+        if call.signature is not signature and (
+            call.signature != signature or call.signature.dtype is not signature.dtype
+        ):
             break
     else:
         return None
-    for field, values in zip(
-        Terms._fields, zip(*(c.terms for c in calls), strict=True), strict=True
-    ):
+    by_field = zip(*(call.signature for call in calls), strict=True)
+    for field, values in zip(Signature._fields, by_field, strict=True):
         if len(distinct := {value for value in values if value is not None}) > 1:
             piece = None
             if field == "split":
-                piece = next(
-                    i for i, s in enumerate(zip(*distinct, strict=True)) if len(set(s)) > 1
-                )
+                by_piece = enumerate(zip(*distinct, strict=True))
+                piece = next(i for i, shapes in by_piece if len(set(shapes)) > 1)
             headline = (
                 f"ranks disagree on the {_NOUNS.get(field, field)} of collective #{first.number} "
                 f"of {first.group}."
@@ -101,7 +105,7 @@ def misfit(sender: Call | None, sent: Array, receiver: Call, room: Array) -> Mis
     """With no one sender, it is all the pieces together that do not fit."""
     who = f"rank {sender.rank.number} sends" if sender else "the ranks together send"
     headline = (
-        f"in {receiver.terms.operation} on {receiver.group}, {who} {_contents(sent)} to rank "
+        f"in {receiver.signature.operation} on {receiver.group}, {who} {_contents(sent)} to rank "
         f"{receiver.rank.number}, which expects {_contents(room)}."
     )
     return MismatchError(_report(headline, _alike(filter(None, [sender, receiver]))))
@@ -124,7 +128,7 @@ def changed_in_flight(call: Call, buffer: str, waited_at: CallSite) -> MismatchE
 def _action(call: Call) -> str:
     tag = "" if call.tag is None else f" with tag {call.tag}"
     number = "" if call.number is None else f", collective #{call.number}"
-    return f"{call.terms.operation}{tag}{number} of {call.group.title}"
+    return f"{call.signature.operation}{tag}{number} of {call.group.title}"
 
 
 def awaited_ranks(call: Call, absent: dict[tuple[int, int], tuple[int, ...]]) -> tuple[int, ...]:
@@ -149,11 +153,11 @@ def _waiting_entries(calls: Sequence[Call], awaited: dict[int, tuple[int, ...]])
         for rank in ranks:
             by_awaited[awaited[rank]].append(rank)
         words = [
-            (f"{name_ranks(who)} " * (len(by_awaited) > 1))
+            (f"{name_ranks(who)} " if len(by_awaited) > 1 else "")
             + f"for {name_ranks(whom) if whom else 'any rank'}"
             for whom, who in by_awaited.items()
         ]
-        subject = f"{name_ranks(ranks)} {verb}{'s' * (len(ranks) == 1)}"
+        subject = _subject_and_verb(ranks, verb)
         joint = ": " if len(words) > 1 else ", "
         entries.append(_entry(f"{subject} in {action}{joint}{_shortened(words, '; ')}", site))
     return entries
@@ -168,7 +172,7 @@ def _others(ranks: Sequence[Rank]) -> list[str]:
         own = [line for line in own if not _is_standard(line.filename)] or own
         alike[CallSite(own[-1].filename, own[-1].lineno or 0) if own else None].append(rank.number)
     return [
-        _entry(f"{name_ranks(who)} wait{'s' * (len(who) == 1)}, but not in a call", site)
+        _entry(f"{_subject_and_verb(who, 'wait')}, but not in a call", site)
         for site, who in alike.items()
     ]
 
@@ -196,14 +200,15 @@ def _ended_entries(ranks: Sequence[Rank]) -> list[str]:
         if rank.killed_at
     ]
     if returned := [rank.number for rank in ranks if rank.ended and not rank.killed_at]:
-        entries.append(f"  {name_ranks(returned)} ha{'s' if len(returned) == 1 else 've'} returned")
+        verb = "has" if len(returned) == 1 else "have"
+        entries.append(f"  {name_ranks(returned)} {verb} returned")
     return entries
 
 
 def _first_disagreement(calls: Iterable[Call]) -> MismatchError | None:
     """Among collectives that not every member has reached."""
     groups = dict.fromkeys(call.group for call in calls)
-    arrivals = (meeting for group in groups for meeting in group.arrivals.values())
+    arrivals = (arrived for group in groups for arrived in group.arrivals.values())
     return next(filter(None, (disagreement(list(each.values())) for each in arrivals)), None)
 
 
@@ -218,7 +223,7 @@ def stall(ranks: Sequence[Rank]) -> MeshsimError:
     lines += _ended_entries(ranks)[-_MOST_ENTRIES:]
     if cycle := _cycle(awaited):
         lines.append(f"Each waits for the next: {_shortened(list(map(str, cycle)), ' -> ')}.")
-    if any(call.terms.operation == "send" for call in calls):
+    if any(call.signature.operation == "send" for call in calls):
         lines.append("A message is never received. `send` waits for its `recv`; `isend` does not.")
     return DeadlockError("\n".join(lines))
 
@@ -231,7 +236,7 @@ def left_over(ranks: Sequence[Rank]) -> MismatchError | None:
         return None
     alike: dict[tuple[str, CallSite], list[int]] = defaultdict(list)
     for call in calls:
-        lost = not call.done and call.terms.operation == "send"
+        lost = not call.done and call.signature.operation == "send"
         fault = "the message was never received" if lost else "the request was never waited for"
         alike[f"{_action(call)}: {fault}", call.site].append(call.rank.number)
     entries = [_entry(f"{name_ranks(who)}: {what}", site) for (what, site), who in alike.items()]

@@ -13,7 +13,7 @@ from meshsim.runtime.buffers import array_of, checked_out, fill
 from meshsim.runtime.groups import Group, single
 from meshsim.runtime.ranks import Call, LocalAction, Rank
 from meshsim.runtime.requests import Request, perform
-from meshsim.runtime.terms import Array, Terms
+from meshsim.runtime.signatures import Array, Signature
 from meshsim.sharding import Mesh
 from meshsim.support.call_sites import CallSite, call_site
 from meshsim.support.memory import raw_bytes
@@ -29,6 +29,8 @@ Number = int | np.integer[Any] | Array
 
 
 class Endpoint:
+    """The base of Communicator, which adds the collectives."""
+
     def __init__(self, rank: Rank, group: Group) -> None:
         self._rank = rank
         self._group = group
@@ -211,7 +213,7 @@ class Endpoint:
         data = raw_bytes(data) if raw else data
         peer = self._group.checked_position(dst, "dst")
         tag = _checked_tag(tag)
-        call = self._call(Terms("send", text(label), dtype=data.dtype, shape=data.shape), data)
+        call = self._call(Signature("send", text(label), dtype=data.dtype, shape=data.shape), data)
         call.peer = peer
         call.tag = tag
         return perform(call, message_matching.offer, lambda call: None, asynchronous)
@@ -232,7 +234,9 @@ class Endpoint:
         room = None if out is None else checked_out(out, None)
         peer = None if src is None else self._group.checked_position(src, "src")
         tag = None if tag is None else _checked_tag(tag)
-        call = self._call(Terms(message_matching.RAW_RECEIVE if raw else "recv", text(label)), None)
+        call = self._call(
+            Signature(message_matching.RAW_RECEIVE if raw else "recv", text(label)), None
+        )
         call.out = room
         call.peer = peer
         call.tag = tag
@@ -245,10 +249,12 @@ class Endpoint:
 
         return perform(call, message_matching.ask, deliver, async_op)
 
-    def _call(self, terms: Terms, data: Any) -> Call:
+    def _call(self, signature: Signature, data: Any) -> Call:
         if self._destroyed_at:
             self._require_alive()
-        return Call(self._rank, self._group, self._position, terms, self._rank.begin_call(3), data)
+        return Call(
+            self._rank, self._group, self._position, signature, self._rank.begin_call(3), data
+        )
 
     def _require_alive(self) -> None:
         self._rank.require_turn()
@@ -269,12 +275,15 @@ def text(label: object) -> str | None:
 
 
 def rank_of(comm: Endpoint) -> Rank:
+    """The running rank behind a communicator, where `comm.rank` is only a number."""
     return comm._rank
 
 
 def group_of(comm: Endpoint) -> Group:
+    """What all the communicators of one group share."""
     return comm._group
 
 
 def require_alive(comm: Endpoint) -> None:
+    """Raise if it has been destroyed, or belongs to another rank."""
     comm._require_alive()

@@ -35,9 +35,12 @@ class Group:
         self.name = name or (axes[0] if axes and len(axes) == 1 else axes or ())
         # Groups that are taken from one world, or from one clone, are shared within that family.
         self.family: Group = family or self
-        self.is_clone = self.is_broken = False
-        self.offspring: dict[Hashable, Group] = {}
-        self.gatherings: dict[str, dict[int, Call]] = {}  # of create_world: by name, then new rank
+        self.is_clone = False
+        self.is_broken = False
+        self.subgroups: dict[Hashable, Group] = {}
+        self.forming_worlds: dict[
+            str, dict[int, Call]
+        ] = {}  # of create_world: by name, then new rank
         self.collectives_called = [0] * self.size
         self.arrivals: dict[int, dict[int, Call]] = {}  # by number, then by position
         # Both by (receiver, sender, tag), oldest first. A receive has the number of its arrival.
@@ -56,21 +59,21 @@ class Group:
         sizes = self.mesh.shape
         strides = {name: math.prod(list(sizes.values())[i + 1 :]) for i, name in enumerate(sizes)}
         first = member - sum(member // strides[name] % sizes[name] * strides[name] for name in axes)
-        if (key := (axes, first)) not in self.family.offspring:
+        if (key := (axes, first)) not in self.family.subgroups:
             along = Layout(
                 tuple(sizes[name] for name in axes), tuple(strides[name] for name in axes)
             )
             members = (first + indices_of(along)).tolist()
-            self.family.offspring[key] = Group(self.mesh, members, None, axes, self.family)
-        return self.family.offspring[key]
+            self.family.subgroups[key] = Group(self.mesh, members, None, axes, self.family)
+        return self.family.subgroups[key]
 
     def subset(
         self, positions: Sequence[int], name: str | tuple[str, ...], key: Hashable
     ) -> "Group":
         """The group of some members. All who ask with one `key` get the same."""
-        if key not in self.offspring:
-            self.offspring[key] = Group(self.mesh, [self.members[i] for i in positions], name)
-        return self.offspring[key]
+        if key not in self.subgroups:
+            self.subgroups[key] = Group(self.mesh, [self.members[i] for i in positions], name)
+        return self.subgroups[key]
 
     @cached_property
     def placement(self) -> Placement:
@@ -91,7 +94,8 @@ class Group:
 
     @property
     def title(self) -> str:
-        return f"{'a clone of ' * self.family.is_clone}group {self.name!r}"
+        title = f"group {self.name!r}"
+        return f"a clone of {title}" if self.family.is_clone else title
 
     def __str__(self) -> str:
         return f"{self.title} ({name_ranks(self.members)})"

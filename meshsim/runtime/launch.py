@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from meshsim.errors import DeadlockError, MismatchError, ShardingError, whole_number
 from meshsim.runtime import blocking, diagnosis
-from meshsim.runtime.casts import Cast
 from meshsim.runtime.communicator import Communicator, communicator_of
 from meshsim.runtime.faults import Kill, Slow
 from meshsim.runtime.groups import Group
 from meshsim.runtime.logs import Log, steps_of
+from meshsim.runtime.partial_runs import PartialRun
 from meshsim.runtime.ranks import CURRENT, Rank
 from meshsim.runtime.scheduler import Scheduler
 from meshsim.sharding import Mesh
@@ -69,7 +69,7 @@ def spmd(
     return launch(lambda comm: program(comm, *args), mesh_or_size, seed, timeout, faults).results
 
 
-class Outcome(NamedTuple):
+class RunResult(NamedTuple):
     """`doubted` are ranks that were not run, although those that stand for them differed."""
 
     results: list[Any]
@@ -84,7 +84,7 @@ def launch(
     timeout: Quantity | None = None,
     faults: Iterable[Kill | Slow] = (),
     one_of_each_kind: bool = False,
-) -> Outcome:
+) -> RunResult:
     """With `one_of_each_kind`, a rank that is not run has the result of one that stands for it."""
     mesh = mesh_of(mesh_or_size)
     seed = None if seed is None else whole_number(seed, "the seed", ShardingError, 0)
@@ -97,9 +97,10 @@ def launch(
     _inject(faults, ranks)
     if one_of_each_kind and faults:
         raise ShardingError("a fault strikes one rank, so it needs a run of all, with values.")
-    cast = Cast(ranks) if one_of_each_kind else None
-    for rank in ranks if ACTIVE.get() or cast else ():
-        rank.log = []
+    partial_run = PartialRun(ranks) if one_of_each_kind else None
+    if ACTIVE.get() or partial_run:
+        for rank in ranks:
+            rank.log = []
 
     def live(rank: Rank) -> object:
         CURRENT.set(rank)
@@ -112,15 +113,21 @@ def launch(
             raise
 
     with blocking.installed(ranks):
-        scheduler.run(ranks[:1] if cast else ranks, live, limit)
+        scheduler.run(ranks[:1] if partial_run else ranks, live, limit)
     if error := scheduler.failure or diagnosis.left_over(ranks):
         raise _annotated(error, scheduler, seed, ranks)
-    logs = cast.logs() if cast else {r.number: Log([r.number], r.log or ()) for r in ranks}
+    logs = (
+        partial_run.logs()
+        if partial_run
+        else {r.number: Log([r.number], r.log or ()) for r in ranks}
+    )
     if ACTIVE.get():
         record(mesh, *steps_of(mesh, list(logs.values()), joins_messages=bool(ranks[0].streams)))
-    played_by = {number: ranks[player] for player, log in logs.items() for number in log.ranks}
-    results = [played_by[number].result for number in range(mesh.size)]
-    return Outcome(results, sorted(logs), cast.doubted if cast else ())
+    stand_in_of = {
+        number: ranks[stand_in] for stand_in, log in logs.items() for number in log.ranks
+    }
+    results = [stand_in_of[number].result for number in range(mesh.size)]
+    return RunResult(results, sorted(logs), partial_run.doubted if partial_run else ())
 
 
 def require_plain_function(program: object) -> None:

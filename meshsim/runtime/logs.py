@@ -8,11 +8,11 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from meshsim.runtime.ranks import Entry, LocalAction
+from meshsim.runtime.ranks import LocalAction, LogEntry
 from meshsim.runtime.traffic import Traffic
 from meshsim.sharding import Mesh
 from meshsim.topology.network import Ints
@@ -24,7 +24,7 @@ class Log(NamedTuple):
     """What each of some ranks did. It may leave out the lines before place number `start`."""
 
     ranks: Sequence[int]
-    entries: Sequence[Entry]
+    entries: Sequence[LogEntry]
     start: int = 0
 
 
@@ -36,6 +36,10 @@ class _Transfer:
     after: list[int]
     groups: list[Traffic] = field(default_factory=list)
     members: int = 0  # a bit for each rank
+
+
+# A verb, its subject, a name, a stream, and the places that it is after.
+_Line: TypeAlias = tuple[str, LocalAction | _Transfer, str, str, tuple[int, ...]]
 
 
 class _Transfers:
@@ -80,18 +84,16 @@ def steps_of(mesh: Mesh, logs: Sequence[Log], joins_messages: bool = False) -> l
     With `joins_messages`, so do messages that lie side by side, as those of pipelines do.
     """
     transfers = _Transfers(joins_messages)
-    lines: dict[
-        int, dict[tuple[str, LocalAction | _Transfer, str, str, tuple[int, ...]], list[int]]
-    ] = {}
+    lines: dict[int, dict[_Line, list[int]]] = {}  # by place: the logs that have each line there
     for number, (_, entries, start) in enumerate(logs):
         for place, (verb, subject, stream, after) in enumerate(entries, start):
             line = lines.setdefault(place, defaultdict(list))
             if isinstance(subject, LocalAction):
                 line[verb, subject, subject.name, stream, after].append(number)
             elif subject.traffic and not subject.traffic.is_free:
-                name = subject.terms.operation if verb == "wait" else ""
+                name = subject.signature.operation if verb == "wait" else ""
                 line[verb, transfers.of(subject.traffic, place), name, stream, after].append(number)
-            elif after or stream != Entry._field_defaults["stream"]:  # others may be after it
+            elif after or stream != LogEntry._field_defaults["stream"]:  # others may be after it
                 line[verb, LocalAction(DELAY, 0.0, ""), "", stream, after].append(number)
 
     @functools.cache
@@ -112,7 +114,8 @@ def steps_of(mesh: Mesh, logs: Sequence[Log], joins_messages: bool = False) -> l
                 continue
             if does == "post":
                 what.after.append(own)
-            earlier += [what.number] * (does == "wait")
+            elif does == "wait":
+                earlier.append(what.number)
             steps.append(Step(DELAY, 0.0, devices(*numbers), name, stream, earlier))
     return [*(_step(mesh, each) for each in transfers.all), *steps]
 

@@ -40,7 +40,7 @@ def ask(receive: Call) -> None:
 
 def withdraw(call: Call) -> None:
     """Take a send or a receive that waits out of its queues."""
-    is_send = call.terms.operation == "send"
+    is_send = call.signature.operation == "send"
     queues = call.group.sends if is_send else call.group.receives
     for address in _addresses(call):
         queues[address].pop(call, None)
@@ -49,22 +49,23 @@ def withdraw(call: Call) -> None:
 
 
 def _addresses(call: Call) -> list[Address]:
-    if call.terms.operation == "send":
+    if call.signature.operation == "send":
         return [(call.peer, src, tag) for src in (call.position, None) for tag in (call.tag, None)]
     return [(call.position, call.peer, call.tag)]
 
 
 def _transfer(send: Call, receive: Call) -> None:
-    if len({send.terms.label, receive.terms.label} - {None}) > 1:
+    if len({send.signature.label, receive.signature.label} - {None}) > 1:
         raise diagnosis.mislabelled(send, receive)
     data = copy_of(send.data)
     for room in leaves(receive.out):
-        if receive.terms.operation == RAW_RECEIVE and data.nbytes == room.nbytes:
+        if receive.signature.operation == RAW_RECEIVE and data.nbytes == room.nbytes:
             data = raw_bytes(data).view(room.dtype).reshape(room.shape)
         if not fits(data, room):
             raise diagnosis.misfit(send, data, receive, room)
     ends = send.position, receive.position
-    traffic = Traffic(send.terms, send.group, send.site, data.nbytes, ends)
-    receive.peer, receive.tag = send.position, send.tag
+    traffic = Traffic(send.signature, send.group, send.site, data.nbytes, ends)
+    receive.peer = send.position
+    receive.tag = send.tag
     send.complete(None, traffic)
     receive.complete(data, traffic)

@@ -15,7 +15,7 @@ import numpy as np
 from meshsim.errors import MeshsimError, MismatchError
 from meshsim.runtime.groups import Group
 from meshsim.runtime.scheduler import Scheduler
-from meshsim.runtime.terms import Out, Terms
+from meshsim.runtime.signatures import Out, Signature
 from meshsim.runtime.traffic import Traffic
 from meshsim.runtime.turns import OWN, Turn
 from meshsim.support.call_sites import CallSite, call_site
@@ -39,7 +39,7 @@ class Call:
     rank: "Rank"
     group: Group
     position: int  # of the rank, in the group
-    terms: Terms
+    signature: Signature
     site: CallSite
     data: Any = None  # what it gives
     out: Out = None  # where the result must fit
@@ -70,7 +70,7 @@ class LocalAction(NamedTuple):
     name: str = "compute"
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """A line of a rank's log, from which the workload is written after the run."""
 
     verb: Verb
@@ -90,12 +90,12 @@ class Rank(Turn):
         self.scheduler = scheduler
         self.libraries = libraries
         self.communicators: dict[Group, Any] = {}  # so that it gets the same one again
-        self.pools = WeakKeyDictionary[ThreadPoolExecutor, ThreadPoolExecutor]()  # its own copies
+        # Its own copy of each pool that it has used.
+        self.pools: WeakKeyDictionary[ThreadPoolExecutor, ThreadPoolExecutor] = WeakKeyDictionary()
         self.unwaited: dict[Call, None] = {}
-        self.log: list[Entry] | None = None
-        self.streams: Callable[[Verb, Call | LocalAction], None] | None = (
-            None  # writes the log, if given
-        )
+        self.log: list[LogEntry] | None = None
+        # A virtual GPU sets the first, to write the log. A partial run sets the second.
+        self.streams: Callable[[Verb, Call | LocalAction], None] | None = None
         self.matcher: Callable[[Call, Callable[[Call], None]], None] | None = None
         self.calls_made = 0
         self.kill_at: float = np.inf
@@ -150,7 +150,10 @@ class Rank(Turn):
         if block:  # before matching, so that the last rank to arrive is woken in order too
             turn.blocked_in = call
         try:
-            self.matcher(call, match) if self.matcher else match(call)
+            if self.matcher:
+                self.matcher(call, match)
+            else:
+                match(call)
         except MeshsimError as error:
             scheduler.fail(error)
         if scheduler.stopping:
@@ -206,7 +209,7 @@ class Rank(Turn):
         if self.streams:
             self.streams(verb, subject)
         elif self.log is not None:
-            self.log.append(Entry(verb, subject))
+            self.log.append(LogEntry(verb, subject))
 
 
 def current_rank(caller: str) -> Rank:

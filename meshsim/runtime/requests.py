@@ -61,7 +61,8 @@ class Request:
         self._call = call
         self._deliver = deliver
         self._result: Any = None
-        given, call.data = leaves(call.data), copy_of(call.data)
+        given = leaves(call.data)
+        call.data = copy_of(call.data)
         inputs = set(map(id, given))
         watched = list(zip(given, leaves(call.data), strict=True))
         watched += [(out, copy_of(out)) for out in leaves(call.out) if id(out) not in inputs]
@@ -95,7 +96,7 @@ class Request:
     def _finish(self) -> bool:
         """Get the result, with no mark on the rank's clock. False if that was done before."""
         call = self._call
-        rank = self._call.rank
+        rank = call.rank
         if call not in rank.unwaited:
             return False
         rank.require_turn()
@@ -104,7 +105,8 @@ class Request:
             if not np.array_equal(raw_bytes(array), raw_bytes(before)):
                 self._report_change(describe(array))
         del rank.unwaited[call]
-        self._watched, self._result = [], _collect(call, self._deliver)
+        self._watched = []
+        self._result = _collect(call, self._deliver)
         return True
 
     def _report_change(self, buffer: str) -> None:
@@ -113,7 +115,7 @@ class Request:
 
     def __repr__(self) -> str:
         state = "in flight" if self._call in self._call.rank.unwaited else "done"
-        return f"<Request {self._call.terms.operation} from {self._call.site}: {state}>"
+        return f"<Request {self._call.signature.operation} from {self._call.site}: {state}>"
 
 
 def finish_early(request: Request) -> Callable[[], None]:
@@ -130,9 +132,10 @@ def withdraw(request: Request) -> None:
     """Take back a call that has timed out, so that no later call matches it."""
     call = request._call
     if not call.done:
-        collective_matching.leave(call) if call.number is not None else message_matching.withdraw(
-            call
-        )
+        if call.number is None:
+            message_matching.withdraw(call)
+        else:
+            collective_matching.leave(call)
     call.rank.unwaited.pop(call, None)
 
 
@@ -143,4 +146,5 @@ def abandon(request: Request) -> None:
 
 
 def call_of(request: Request) -> Call:
+    """The call that a request is for."""
     return request._call

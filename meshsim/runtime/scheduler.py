@@ -17,9 +17,9 @@ from typing import Any
 
 from meshsim.errors import DeadlockError, MeshsimError
 from meshsim.runtime import threads
-from meshsim.runtime.traps import Trap, is_asleep
+from meshsim.runtime.blocked_threads import ResumeHook, is_asleep
 from meshsim.runtime.turns import OWN, Stopped, Turn
-from meshsim.runtime.waits import GRACE_SECONDS, Waits
+from meshsim.runtime.waits import GRACE_SECONDS, TimedWaits
 
 __tracebackhide__ = True
 
@@ -51,13 +51,16 @@ class Scheduler:
         self._context = contextvars.copy_context()
         self._random = random.Random(seed) if self.shuffles else None
         self._ready: deque[Turn] = deque()
-        self._waits = Waits()
+        self._waits = TimedWaits()
         self._watch = threads.Watch()
-        self._pollers = set[Turn]()
-        self._bell = Turn(-1)  # its gate wakes the thread that started the run
+        self._pollers: set[Turn] = set()
+        self._starter = Turn(-1)  # its gate wakes the thread that started the run
         self._guard = threading.RLock()  # for what a thread may do without the turn
-        self._unfinished = self._stint = self._next_review = 0
-        self._idle_since = self._polled_since = 0.0
+        self._unfinished = 0
+        self._turns_given = 0
+        self._next_review = 0
+        self._idle_since = 0.0
+        self._polled_since = 0.0
 
     def run(self, turns: Sequence[Turn], body: Callable[[Any], Any], timeout: float | None) -> None:
         """Call `body(turn)` on every turn's thread, until all have returned or `failure` is set."""
@@ -71,13 +74,14 @@ class Scheduler:
                 with self._guard:
                     pause = self._look_at(busy) if (busy := self.running) else self._end_a_wait()
                 if not self.stopping:
-                    self._bell.gate.acquire(timeout=max(pause, 0))
+                    self._starter.gate.acquire(timeout=max(pause, 0))
                 if time.monotonic() > deadline and not self.stopping:
                     return self._overrun(timeout)
             interrupt = False
         finally:
             with self._guard:
-                self.stopping, away = True, set(self._waits.away)
+                self.stopping = True
+                away = set(self._waits.away)
             spins = interrupt and self.running is not None
             threads.end_all(list(self._turns), self.last, away, spins)
 
@@ -99,7 +103,7 @@ class Scheduler:
             self.failure = error
             self.raised_by = raised_by
             self.stopping = True
-            self._bell.open_gate()
+            self._starter.open_gate()
 
     def wake(self, turn: Turn) -> None:
         turn.blocked_in = None
@@ -153,9 +157,10 @@ class Scheduler:
             if was_away := turn in self._waits.away:
                 self._waits.away.remove(turn)
                 turn.is_free |= self.stopping
-                self._ready.extend([] if self.stopping else [turn])
+                if not self.stopping:
+                    self._ready.append(turn)
         if was_away:
-            self._bell.open_gate()
+            self._starter.open_gate()
             if not turn.is_free:
                 turn.gate.acquire()
             if turn.owner.private and not turn.is_free:
@@ -176,10 +181,10 @@ class Scheduler:
             self.sleep(turn)
 
     def _choose(self) -> Turn | None:
-        if self._waits.of and (self._stint >= self._next_review or not self._ready):
+        if self._waits.of and (self._turns_given >= self._next_review or not self._ready):
             self._ready.extend(self._waits.take_ended())
-            self._next_review = self._stint + len(self._ready)  # once in a round
-        self._stint += 1
+            self._next_review = self._turns_given + len(self._ready)  # once in a round
+        self._turns_given += 1
         if not self._ready:
             return None
         if self._random:
@@ -187,15 +192,17 @@ class Scheduler:
         return self._ready.popleft()
 
     def _pass_on(self, turn: Turn | None) -> None:
-        self.running, self.last = turn, turn or self.last
+        self.running = turn
+        self.last = turn or self.last
         try:
-            (turn or self._bell).gate.release()
+            (turn or self._starter).gate.release()
         except RuntimeError:  # when a run is stopped, two threads may open one gate
             return
 
     def _idle_seconds(self) -> float:
         if not self.idle_polls:
-            self.idle_polls, self._idle_since = 1, time.monotonic()
+            self.idle_polls = 1
+            self._idle_since = time.monotonic()
             self._pollers.clear()
         return time.monotonic() - self._idle_since
 
@@ -229,19 +236,19 @@ class Scheduler:
 
     def _look_at(self, turn: Turn) -> float:
         """Take the turn from a thread that is blocked in C, or have a busy one share it."""
-        self._watch.look(self._stint)
+        self._watch.look(self._turns_given)
         # Asking lets the thread run on. A frame held meanwhile would free its tensors late.
         sleeps = bool(self._watch.looks and turn.thread and is_asleep(turn.thread))
-        if self._watch.looks and turn.trap and (frame := threads.frame_of(turn)):
+        if self._watch.looks and turn.resume_hook and (frame := threads.frame_of(turn)):
             if self._watch.is_blocked(frame, sleeps) and threads.can_be_left(turn, frame):
-                turn.trap.set(frame)
-                if self._watch.is_at(threads.frame_of(turn)):  # so it cannot miss the trap
+                turn.resume_hook.set(frame)
+                if self._watch.is_at(threads.frame_of(turn)):  # so it cannot miss the hook
                     self._waits.away.add(turn)
                     if turn.owner.private:
                         turn.owner.private.take_out()
                     self._pass_on(self._choose())
             elif not self._watch.looks % _LOOKS_IN_A_SLICE and self._should_share(turn, frame):
-                turn.trap.set(frame)
+                turn.resume_hook.set(frame)
         return _LOOK_EVERY
 
     def _should_share(self, turn: Turn, frame: FrameType) -> bool:
@@ -260,8 +267,9 @@ class Scheduler:
             self.fail(DeadlockError(threads.overrun(slow, timeout, verb)))
 
     def _live(self, turn: Turn, body: Callable[[Any], Any]) -> None:
-        OWN.turn, turn.ident = turn, threading.get_ident()
-        turn.trap = Trap(partial(self.come_back, turn))
+        OWN.turn = turn
+        turn.ident = threading.get_ident()
+        turn.resume_hook = ResumeHook(partial(self.come_back, turn))
         try:
             turn.gate.acquire()
             if not self.stopping or turn.owner is not turn:
@@ -273,7 +281,8 @@ class Scheduler:
             self.fail(error, turn)
         finally:
             with self._guard:
-                OWN.turn = turn.trap = None
+                OWN.turn = None
+                turn.resume_hook = None
 
     def _retire(self, turn: Turn) -> None:
         turn.ended = True

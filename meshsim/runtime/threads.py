@@ -39,7 +39,7 @@ def start(turn: Turn, live: Callable[[], None]) -> None:
             with contextlib.suppress(OSError):
                 if os.sched_getscheduler(0) == os.SCHED_OTHER:
                     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        pass_for(daemon=False)
+        pretend_daemon(daemon=False)
         live()
 
     turn.thread = threading.Thread(None, run, f"meshsim-rank-{turn.number}", daemon=True)
@@ -52,7 +52,7 @@ def start(turn: Turn, live: Callable[[], None]) -> None:
         ) from error
 
 
-def pass_for(daemon: bool) -> None:
+def pretend_daemon(daemon: bool) -> None:
     """Every thread of a run is a daemon, so that none can keep Python from exiting.
 
     A new thread inherits that, unless its parent passes for what it would be in a real process.
@@ -80,32 +80,35 @@ def frame_of(turn: Turn) -> FrameType | None:
 
 
 class Watch:
-    """Looks now and then at the thread that has the turn. `looks` counts those at one stint."""
+    """Looks now and then at the thread that has the turn. `looks` counts those in this turn."""
 
     def __init__(self) -> None:
         self.looks = 0
-        self._stint = -1
+        self._turns_given = -1
         self._place: object = None
-        self._still = self._cpu_time = self._time = 0.0
+        self._still = 0.0
+        self._cpu_time = 0.0
+        self._time = 0.0
 
-    def look(self, stint: int) -> None:
-        self.looks = self.looks + 1 if stint == self._stint else 0
-        self._stint = stint
+    def look(self, turns_given: int) -> None:
+        self.looks = self.looks + 1 if turns_given == self._turns_given else 0
+        self._turns_given = turns_given
 
     def is_blocked(self, frame: FrameType, is_asleep: bool) -> bool:
         """Whether it has been asleep at one instruction for several looks."""
-        cpu_time, now = time.process_time(), time.monotonic()
+        cpu_time = time.process_time()
+        now = time.monotonic()
         if self.is_at(frame) and is_asleep:
             self._still += 1 if cpu_time - self._cpu_time < (now - self._time) / 4 else _BUSY_LOOK
         else:
             self._still = 0
-        self._place = self._stint, frame.f_code, frame.f_lasti
+        self._place = self._turns_given, frame.f_code, frame.f_lasti
         self._cpu_time = cpu_time
         self._time = now
         return self._still >= _LOOKS_UNTIL_BLOCKED
 
     def is_at(self, frame: FrameType | None) -> bool:
-        return frame is not None and self._place == (self._stint, frame.f_code, frame.f_lasti)
+        return frame is not None and self._place == (self._turns_given, frame.f_code, frame.f_lasti)
 
 
 def end_all(

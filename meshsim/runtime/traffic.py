@@ -8,7 +8,7 @@ import numpy as np
 
 from meshsim.cost.exchanges import direct_sends
 from meshsim.runtime.groups import Group
-from meshsim.runtime.terms import Terms
+from meshsim.runtime.signatures import Signature
 from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
 from meshsim.support.call_sites import CallSite
@@ -19,15 +19,15 @@ from meshsim.workloads.recording import Step
 _BY_SENDS = ("all_to_all", "gather", "scatter")
 
 
-def goal_of(terms: Terms, group: Group) -> Goal:
-    return Goal(terms.operation, group.size, terms.root or 0, terms.pairs)
+def goal_of(signature: Signature, group: Group) -> Goal:
+    return Goal(signature.operation, group.size, signature.root or 0, signature.pairs)
 
 
 @dataclass(eq=False)
 class Traffic:
     """`sizes` has the bytes of the one buffer, of each rank's piece, or of each pair's."""
 
-    terms: Terms
+    signature: Signature
     group: Group
     site: CallSite
     sizes: int | Sequence[int] | Sequence[Sequence[int]]
@@ -50,21 +50,21 @@ class Traffic:
     @cached_property
     def what(self) -> tuple[Communicate, int]:
         """The action, and its bytes."""
-        terms = self.terms
+        signature = self.signature
         sizes = np.asarray(self.sizes, np.int64)
-        root = self.terms.root or 0
-        algorithm: str | Schedule = terms.algorithm or "auto"
+        root = self.signature.root or 0
+        algorithm: str | Schedule = signature.algorithm or "auto"
         # Libraries pad uneven pieces to the largest, unless they send each by itself.
         nbytes = int(sizes.max()) * (self.group.size if sizes.ndim else 1)
         moved = None
-        if np.ptp(sizes) and terms.operation not in _BY_SENDS:
+        if np.ptp(sizes) and signature.operation not in _BY_SENDS:
             moved = (self.group.size - 1) * int(sizes.sum())
         elif np.ptp(sizes):
             moved = int(sizes.sum() - (sizes.trace() if sizes.ndim == 2 else sizes[root]))
             if algorithm == "auto":
                 nbytes = int(max(sizes.sum(0).max(), sizes.sum(-1).max()))
                 algorithm = self._direct_sends(nbytes, sizes)
-        action = Communicate(terms.operation, root, terms.pairs, algorithm, in_step=False)
+        action = Communicate(signature.operation, root, signature.pairs, algorithm, in_step=False)
         return replace(action, axis=self.group.name, site=str(self.site), moved=moved), nbytes
 
     def step(self, devices: Ints) -> Step:
@@ -75,12 +75,14 @@ class Traffic:
         )
 
     def _direct_sends(self, nbytes: int, sizes: Ints) -> Schedule:
-        collective = self.terms.operation
+        collective = self.signature.operation
         size = self.group.size
         everyone = np.arange(size)
-        root = np.full(size, self.terms.root or 0)
-        src, dst = {
-            "gather": (everyone, root),
-            "scatter": (root, everyone),
-        }.get(collective) or np.indices(sizes.shape).reshape(2, -1)
+        root = np.full(size, self.signature.root or 0)
+        if collective == "gather":
+            src, dst = everyone, root
+        elif collective == "scatter":
+            src, dst = root, everyone
+        else:
+            src, dst = np.indices(sizes.shape).reshape(2, -1)
         return direct_sends(collective, nbytes, size, src, dst, sizes.ravel())

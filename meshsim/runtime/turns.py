@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from meshsim.runtime.traps import Trap
+from meshsim.runtime.blocked_threads import ResumeHook
 
 __tracebackhide__ = True
 
@@ -42,7 +42,7 @@ class Turn:
         self.gate.acquire()
         self.thread: threading.Thread | None = None
         self.ident = 0
-        self.trap: Trap | None = None
+        self.resume_hook: ResumeHook | None = None
         self.blocked_in: Any = None  # the call that it waits for
         self.polling: Any = None
         self.is_overdue = False  # whether its last wait ended for lack of time

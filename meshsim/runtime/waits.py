@@ -30,7 +30,7 @@ class Wait(NamedTuple):
         return self.real_due + _LATEST <= now or bool(self.is_over and self.is_over())
 
 
-class Waits:
+class TimedWaits:
     """`away` are blocked in C, where nothing says for how long."""
 
     def __init__(self) -> None:

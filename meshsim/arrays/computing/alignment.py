@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from meshsim.arrays.computing.operation import Labels, Operation
 from meshsim.arrays.resharding.moves import are_nested
 from meshsim.arrays.resharding.planner import cached_plan
-from meshsim.arrays.rules import Axes
+from meshsim.arrays.spec_rules import Axes
 from meshsim.arrays.tiling import Tiling, tiling
 from meshsim.errors import ShardingError
 from meshsim.schedules.collectives import check_reduction

@@ -21,7 +21,7 @@ from meshsim.workloads.recording import ACTIVE
 from meshsim_kernels.jit import Bytes
 
 
-class Block(NamedTuple):
+class LocalBlock(NamedTuple):
     """What a device holds of an operand."""
 
     data: NDArray[Any]
@@ -34,7 +34,7 @@ def apply(
     local: Callable[..., ArrayLike],
     out_spec: PartitionSpec | None = None,
 ) -> ShardedArray:
-    """`local` is what one device does: from a Block of each operand to the result's block."""
+    """`local` is what one device does: from a block of each operand to the result's block."""
     placed, target = placed_operands(op, operands, out_spec)
     buffer = None
     if not any(x.is_abstract for x in placed):
@@ -54,10 +54,12 @@ def placed_operands(
     """The operands where the operation needs them, and the tiling of its result."""
     # One array may be several operands, as in x * x. That is not linear in x, and x moves once.
     names = [id(x) for x in operands]
-    linear_in = (
-        g for g in op.linear_in if sum(n in {names[i] for i in g} for n in names) == len(g)
-    )
-    op = op._replace(linear_in=tuple(linear_in))
+
+    def has_no_repeat(group: tuple[int, ...]) -> bool:
+        members = {names[i] for i in group}
+        return sum(name in members for name in names) == len(group)
+
+    op = op._replace(linear_in=tuple(filter(has_no_repeat, op.linear_in)))
     needed, target = align(op, operands[0].mesh, tuple(x._tiling for x in operands), out_spec)
     placed: dict[tuple[int, Tiling], ShardedArray] = {}
     for i, (x, tiling) in enumerate(zip(operands, needed, strict=True)):
@@ -105,16 +107,14 @@ def _pending_sum(
             return buffer
         total = global_value(target, buffer)
     whole = np.empty(target.shape, target.dtype)
-    whole[...] = local(
-        *(Block(np.asarray(x), tuple(map(slice, [0] * x.ndim, x.shape))) for x in operands)
-    )
-    wrong = _differ(total, whole)
-    for number, (data, where) in enumerate(parts if wrong.any() else ()):
-        np.copyto(
-            data,
-            whole[where] if number < len(target.indices) else data.dtype.type(0),
-            where=wrong[where],
-        )
+    everywhere = [tuple(slice(0, n) for n in x.shape) for x in operands]
+    whole[...] = local(*map(LocalBlock, map(np.asarray, operands), everywhere))
+    if (wrong := _differ(total, whole)).any():
+        for number, (data, where) in enumerate(parts):
+            is_of_first_part = number < len(target.indices)
+            np.copyto(
+                data, whole[where] if is_of_first_part else data.dtype.type(0), where=wrong[where]
+            )
     return buffer
 
 
@@ -131,10 +131,10 @@ def _differ(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.bool_]:
         )
 
 
-def _block(tiling: Tiling, buffer: Bytes, block: int) -> Block:
+def _block(tiling: Tiling, buffer: Bytes, block: int) -> LocalBlock:
     where = tiling.indices[block % len(tiling.indices)]
     shape = [part.stop - part.start for part in where]
-    return Block(np.ndarray(shape, tiling.dtype, buffer, tiling.offsets[block]), where)
+    return LocalBlock(np.ndarray(shape, tiling.dtype, buffer, tiling.offsets[block]), where)
 
 
 def _record(op: Operation, operands: Sequence[ShardedArray], result: ShardedArray) -> None:

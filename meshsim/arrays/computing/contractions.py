@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from meshsim.arrays.array import ShardedArray
-from meshsim.arrays.computing.apply import Block, apply
+from meshsim.arrays.computing.apply import LocalBlock, apply
 from meshsim.arrays.computing.operation import (
     Labels,
     Operation,
@@ -73,7 +73,8 @@ def matmul(a: Any, b: Any) -> ShardedArray:
             f"matmul cannot multiply the shapes {left} and {right}: the last dimension of the "
             "first must match the second's rows."
         )
-    rows, columns = "i" * (len(left) > 1), "k" * (len(right) > 1)
+    rows = "i" if len(left) > 1 else ""
+    columns = "k" if len(right) > 1 else ""
     inputs, output = parse(f"...{rows}j,...j{columns}->...{rows}{columns}", shapes)
     dtype = common_dtype("matmul", arrays)
     return _contract("matmul", arrays, inputs, output, dtype, product=np.matmul)
@@ -106,7 +107,7 @@ def _contract(
     )
     *terms, last = ([list(sizes).index(s) for s in labels] for labels in (*inputs, output))
 
-    def local(*blocks: Block) -> NDArray[Any] | int:
+    def local(*blocks: LocalBlock) -> NDArray[Any] | int:
         if not all(block.data.size for block in blocks):
             return 0
         data = [block.data.astype(accumulator(dtype), copy=False) for block in blocks]

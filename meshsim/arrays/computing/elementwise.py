@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from meshsim.arrays.array import ShardedArray
-from meshsim.arrays.computing.apply import Block, apply
+from meshsim.arrays.computing.apply import LocalBlock, apply
 from meshsim.arrays.computing.operation import Operation, UnsupportedError, on_one_mesh
 from meshsim.errors import ShardingError
 from meshsim.support.memory import native_dtype
@@ -42,7 +42,7 @@ def elementwise(
         given = dict(zip(places, blocks, strict=True))
         return function(*(given.get(i, scalar) for i, scalar in enumerate(arguments)))
 
-    def local(*blocks: Block) -> NDArray[Any]:
+    def local(*blocks: LocalBlock) -> NDArray[Any]:
         return call([block.data for block in blocks])
 
     try:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from meshsim.arrays.array import ShardedArray
-from meshsim.arrays.computing.apply import Block, apply
-from meshsim.arrays.computing.joining import Part, join
+from meshsim.arrays.computing.apply import LocalBlock, apply
+from meshsim.arrays.computing.joining import ArraySlice, join
 from meshsim.arrays.computing.operation import (
     IndexingError,
     Operation,
@@ -44,7 +44,7 @@ def take(a: ShardedArray, indices: Any, axis: int | None = None) -> ShardedArray
         selects=True,
     )
 
-    def local(table: Block, wanted: Block) -> Any:
+    def local(table: LocalBlock, wanted: LocalBlock) -> Any:
         held = table.where[d]
         data = table.data
         at = wanted.data.astype(np.int64) % size - held.start
@@ -94,7 +94,7 @@ def getitem(x: ShardedArray, key: Any) -> ShardedArray:
         if _is_integer(entry := by_dimension[d]):
             x = take(x, [entry], d)
         elif isinstance(entry, slice) and _selection(entry, x.shape[d]) != range(x.shape[d]):
-            x = join("slice", [Part(x, entry)], d)
+            x = join("slice", [ArraySlice(x, entry)], d)
     sizes = iter(zip(x.shape, x._tiling.cuts, strict=True))
     every = [((1, ()) if entry is None else next(sizes), entry) for entry in entries]
     kept = [(dimension, entry) for dimension, entry in every if not _is_integer(entry)]

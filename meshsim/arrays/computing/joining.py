@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshsim.arrays.array import ShardedArray, data_of
-from meshsim.arrays.computing.apply import Block, map_blocks, placed_operands
+from meshsim.arrays.computing.apply import LocalBlock, map_blocks, placed_operands
 from meshsim.arrays.computing.implicit import require_permission
 from meshsim.arrays.computing.operation import (
     Operation,
@@ -38,7 +38,7 @@ MAX_SECTIONS = 2**16
 _EVERYWHERE = -1  # in place of a block's number: every device of the group has these elements
 
 
-class Part(NamedTuple):
+class ArraySlice(NamedTuple):
     array: ShardedArray
     taken: slice
 
@@ -52,7 +52,7 @@ def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> ShardedArray:
     if len({(x.ndim, x.shape[:d], x.shape[d + 1 :]) for x in parts}) > 1:
         shapes = ", ".join(str(x.shape) for x in parts)
         raise ShardingError(f"concatenate needs shapes that differ only along axis {d}: {shapes}.")
-    return join("concatenate", [Part(x, slice(None)) for x in parts], d)
+    return join("concatenate", [ArraySlice(x, slice(None)) for x in parts], d)
 
 
 def array_split(ary: ShardedArray, indices_or_sections: Any, axis: int = 0) -> list[ShardedArray]:
@@ -66,7 +66,7 @@ def array_split(ary: ShardedArray, indices_or_sections: Any, axis: int = 0) -> l
     if len(cuts := list(itertools.islice(indices_or_sections, MAX_SECTIONS))) == MAX_SECTIONS:
         raise ShardingError(f"split makes at most {MAX_SECTIONS:,} sections, each an array.")
     bounds = itertools.pairwise([None, *cuts, None])
-    return [join("split", [Part(ary, slice(*pair))], d) for pair in bounds]
+    return [join("split", [ArraySlice(ary, slice(*pair))], d) for pair in bounds]
 
 
 def split(ary: ShardedArray, indices_or_sections: Any, axis: int = 0) -> list[ShardedArray]:
@@ -80,12 +80,13 @@ def split(ary: ShardedArray, indices_or_sections: Any, axis: int = 0) -> list[Sh
     return array_split(ary, sections, axis)
 
 
-def join(name: str, parts: Sequence[Part], d: int) -> ShardedArray:
+def join(name: str, parts: Sequence[ArraySlice], d: int) -> ShardedArray:
     """A slice of each part along dimension `d`, one after another."""
     arrays = [part.array for part in parts]
     ranges = [range(x.shape[d])[taken] for x, taken in parts]
     shape = (*arrays[0].shape[:d], sum(map(len, ranges)), *arrays[0].shape[d + 1 :])
-    labels, everyone = tuple(range(len(shape))), tuple(range(len(parts)))
+    labels = tuple(range(len(shape)))
+    everyone = tuple(range(len(parts)))
     dtype = common_dtype(name, arrays)
     op = Operation(name, (labels,) * len(parts), labels, shape, dtype, linear_in=(everyone,))
     placed, target = placed_operands(op, arrays)
@@ -154,7 +155,7 @@ def _joined_data(
 ) -> Bytes:
     """On the host, it is simplest to make that dimension whole, and to cut it again after."""
 
-    def local(*blocks: Block) -> Any:
+    def local(*blocks: LocalBlock) -> Any:
         pairs = zip(blocks, slices, strict=True)
         return np.concatenate([b.data[(slice(None),) * d + (taken,)] for b, taken in pairs], d)
 

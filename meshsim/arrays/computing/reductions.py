@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from meshsim.arrays.array import ShardedArray
+from meshsim.arrays.collective_plans import plan_reduction
 from meshsim.arrays.collectives import all_reduce
-from meshsim.arrays.computing.apply import Block, apply
+from meshsim.arrays.computing.apply import LocalBlock, apply
 from meshsim.arrays.computing.implicit import require_permission
 from meshsim.arrays.computing.operation import Operation, accumulator, checked_dimensions
 from meshsim.arrays.operators import Dimensions
-from meshsim.arrays.plans import plan_reduction
 from meshsim.errors import ShardingError
 from meshsim.schedules.collectives import check_reduction
 from meshsim.support.memory import native_dtype
@@ -40,7 +40,7 @@ def _total(
     op = _reduction(name, x, along, keepdims, dtype)
     count = math.prod(x.shape[d] for d in along)
 
-    def local(block: Block) -> Any:
+    def local(block: LocalBlock) -> Any:
         total = block.data.sum(along, accumulator(op.dtype), keepdims=keepdims)
         return total / count if name == "mean" else total
 
@@ -66,7 +66,7 @@ def _extreme(name: str, x: ShardedArray, axis: Dimensions, keepdims: bool) -> Sh
         raise ShardingError(f"{name} over dimensions {along} of shape {x.shape} has no elements.")
     op = _reduction(name, x, along, keepdims, x.dtype)
 
-    def local(block: Block) -> Any:
+    def local(block: LocalBlock) -> Any:
         if not block.data.size:
             return _loser(name, x.dtype)
         return getattr(block.data, name)(along, keepdims=keepdims)

@@ -13,7 +13,7 @@ from meshsim.arrays.computing.operation import Operation, checked_dimension, che
 from meshsim.arrays.operators import Dimensions
 from meshsim.arrays.resharding import plan_reshard
 from meshsim.arrays.resharding.request import Cuts, appended
-from meshsim.arrays.rules import Axes
+from meshsim.arrays.spec_rules import Axes
 from meshsim.arrays.tiling import Tiling, tiling
 from meshsim.errors import ShardingError
 from meshsim.sharding.mesh import axis_sizes_of
@@ -75,7 +75,9 @@ def _following(source: Tiling, cuts: Cuts, shape: tuple[int, ...]) -> tuple[Cuts
         for j in twins:  # a dimension that stays as it is may be cut unevenly
             if math.prod(shape[:j]) == runs and not old[d]:
                 old[d] = new[j] = axes
-        for name in () if old[d] else axes:
+        if old[d]:
+            continue
+        for name in axes:
             homes = [
                 j
                 for j, size in enumerate(shape)

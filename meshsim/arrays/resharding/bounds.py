@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshsim.arrays.resharding.moves import LOCAL, REDUCTIONS, Move
-from meshsim.arrays.resharding.request import Cuts, ReshardRequest, Stage
+from meshsim.arrays.resharding.request import Cuts, ReshardRequest, ReshardStage
 from meshsim.sharding import Mesh
 from meshsim.sharding.mesh import first_group, mesh_key
 from meshsim.support.caches import remember
@@ -71,7 +71,8 @@ def _regions(mesh: Mesh) -> list[_Regions]:
 def _least_latency(topology: Topology) -> float:
     """Of any call that moves anything."""
     network = network_of(topology)
-    leaving, entering = network.tail < network.devices, network.head < network.devices
+    leaving = network.tail < network.devices
+    entering = network.head < network.devices
     if not leaving.any():
         return 0.0
     latency = float(network.latency[leaving].min())
@@ -102,7 +103,7 @@ class Bounds:
         summed = frozenset(move.axes if move.kind in REDUCTIONS else ())
         return self._seconds(move.before.cuts, move.after.cuts, summed, frozenset())
 
-    def to_finish(self, stage: Stage) -> float:
+    def to_finish(self, stage: ReshardStage) -> float:
         request = self.request
         if not stage.arrived:
             return 0.0

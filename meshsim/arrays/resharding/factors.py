@@ -6,7 +6,7 @@ import numpy as np
 
 from meshsim.arrays.resharding.bounds import domain_run
 from meshsim.arrays.resharding.request import ReshardRequest
-from meshsim.arrays.rules import Axes
+from meshsim.arrays.spec_rules import Axes
 from meshsim.arrays.tiling import tiling
 from meshsim.sharding import PartitionSpec
 from meshsim.sharding.cuts import block_lengths
@@ -18,7 +18,8 @@ _MOST_AXES = 8  # in the split mesh
 
 def factored(request: ReshardRequest) -> ReshardRequest | None:
     """For a request on one mesh, with nothing unconstrained. None if no axis is worth splitting."""
-    mesh, source = request.mesh, request.source
+    mesh = request.mesh
+    source = request.source
     factors: dict[str, Axes] = {}
     for name, size in request.sizes[1].items():
         minor = _minor_factor(request, name)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
-from meshsim.arrays.resharding.request import Cuts, ReshardRequest, Stage, appended
-from meshsim.arrays.rules import Axes
+from meshsim.arrays.resharding.request import Cuts, ReshardRequest, ReshardStage, appended
+from meshsim.arrays.spec_rules import Axes
 
 Kind = Literal[
     "slice", "zero_fill", "all_gather", "all_to_all", "all_reduce", "reduce_scatter", "exchange"
@@ -23,22 +23,22 @@ _MOST_CHOICES = 32
 class Move(NamedTuple):
     kind: Kind
     axes: Axes
-    before: Stage
-    after: Stage
+    before: ReshardStage
+    after: ReshardStage
 
 
 # A move in brief: its kind, its axes, and the cuts that it leaves. Most never become a Move.
 _Way: TypeAlias = tuple[Kind, Axes, Cuts]
 
 
-class Graph:
+class MoveGraph:
     def __init__(self, request: ReshardRequest) -> None:
         self.request = request
         self._order = {name: i for axes in request.cuts for i, name in enumerate(axes)}
         self._gathered: dict[Cuts, list[_Way]] = {}
         self._aims: dict[Axes, tuple[Axes, dict[int, Axes]]] = {}
 
-    def is_goal(self, stage: Stage) -> bool:
+    def is_goal(self, stage: ReshardStage) -> bool:
         request = self.request
         if not stage.arrived or stage.unreduced != request.unreduced:
             return False
@@ -49,7 +49,7 @@ class Graph:
             for d, (have, want) in enumerate(zip(stage.cuts, request.cuts, strict=True))
         )
 
-    def is_on_a_sure_way(self, stage: Stage) -> bool:
+    def is_on_a_sure_way(self, stage: ReshardStage) -> bool:
         """Whether it is on the way that always works, or one move from the target."""
         if self.request.pending(stage):
             return False
@@ -57,7 +57,7 @@ class Graph:
             stage.arrived and all(map(are_nested, stage.cuts, self.request.likely_cuts))
         )
 
-    def moves(self, stage: Stage, last: Kind | None) -> tuple[list[Move], int]:
+    def moves(self, stage: ReshardStage, last: Kind | None) -> tuple[list[Move], int]:
         """The moves whose tiles keep within the limit, and how many were looked at.
 
         `last` is the kind of move that led here.
@@ -73,14 +73,16 @@ class Graph:
         for kind, axes, cuts in ways:
             if tile_of(cuts, arrived) <= limit:
                 left = unreduced.difference(axes) if kind in REDUCTIONS else unreduced
-                moves.append(Move(kind, axes, stage, Stage(cuts, left, arrived)))
+                moves.append(Move(kind, axes, stage, ReshardStage(cuts, left, arrived)))
         if request.pending(stage):
             return moves, len(ways)
         others = [*self._zero_fills(stage), *self._exchanges(stage, last, ways)]
         moves += [move for move in others if tile_of(move.after.cuts) <= limit]
         return moves, len(ways) + len(others)
 
-    def _exchanges(self, stage: Stage, last: Kind | None, ways: list[_Way]) -> Iterator[Move]:
+    def _exchanges(
+        self, stage: ReshardStage, last: Kind | None, ways: list[_Way]
+    ) -> Iterator[Move]:
         """Direct sends can go anywhere, but cost far more to price than the other `ways`.
 
         So they go only to landings that those miss, and only from the start or after a reduction,
@@ -100,7 +102,7 @@ class Graph:
             yield Move("exchange", (), stage, landing)
 
     @cached_property
-    def landings(self) -> list[Stage]:
+    def landings(self) -> list[ReshardStage]:
         """The targets, and the likeliest one cut further by axes that an all-gather takes away."""
         request = self.request
         taken = request.carried.union(*request.likely_cuts)
@@ -111,7 +113,7 @@ class Graph:
                 cuts = self._with_finest_cut(cuts, name)
             options.append(cuts)
         options += itertools.islice(self._resolutions(), _MOST_CHOICES)
-        return [Stage(cuts, request.carried, True) for cuts in dict.fromkeys(options)]
+        return [ReshardStage(cuts, request.carried, True) for cuts in dict.fromkeys(options)]
 
     def _resolutions(self) -> Iterator[Cuts]:
         """What the target may be if it is unconstrained. Those that use the most axes are first."""
@@ -137,21 +139,21 @@ class Graph:
 
         return appended(cuts, min(range(len(cuts)), key=merit), (name,))
 
-    def _slices(self, stage: Stage) -> Iterator[_Way]:
+    def _slices(self, stage: ReshardStage) -> Iterator[_Way]:
         used = stage.unreduced.union(*stage.cuts)
         for name in self.request.sizes[stage.arrived]:
             if name not in used:
                 for cuts in _appended_to_each(stage.cuts, (name,), tuple(range(len(stage.cuts)))):
                     yield "slice", (name,), cuts
 
-    def _reductions(self, stage: Stage) -> Iterator[_Way]:
+    def _reductions(self, stage: ReshardStage) -> Iterator[_Way]:
         pending = self.request.pending(stage)
         for axes in _subsets([a for a in self.request.sizes[stage.arrived] if a in pending]):
             yield "all_reduce", axes, stage.cuts
             for cuts in self._placements(stage.cuts, axes, tuple(range(len(stage.cuts)))):
                 yield "reduce_scatter", axes, cuts
 
-    def _gathers(self, stage: Stage) -> list[_Way]:
+    def _gathers(self, stage: ReshardStage) -> list[_Way]:
         """Minor axes leave their dimensions: for good, or for other dimensions."""
         if not stage.arrived:
             return []
@@ -178,12 +180,12 @@ class Graph:
             return [*ways, tuple(each + homes.get(d, ()) for d, each in enumerate(cuts))]
         return ways
 
-    def _zero_fills(self, stage: Stage) -> Iterator[Move]:
+    def _zero_fills(self, stage: ReshardStage) -> Iterator[Move]:
         """A replicated or minor axis becomes unreduced: a device keeps its part, among zeros."""
         request = self.request
         if request.filled and stage.arrived:
             cuts = tuple(tuple(a for a in axes if a not in request.filled) for axes in stage.cuts)
-            after = Stage(cuts, request.unreduced, True)
+            after = ReshardStage(cuts, request.unreduced, True)
             if all(map(are_nested, stage.cuts, cuts)) and self.is_goal(after):
                 axes = tuple(name for name in request.sizes[1] if name in request.filled)
                 yield Move("zero_fill", axes, stage, after)

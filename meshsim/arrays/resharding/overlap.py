@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshsim.arrays.resharding.replicas import nearest_holders
-from meshsim.arrays.rules import Axes
+from meshsim.arrays.spec_rules import Axes
 from meshsim.arrays.tiling import Tiling
 from meshsim.sharding import Mesh
 from meshsim.topology.network import Ints
@@ -27,7 +27,7 @@ class Side(NamedTuple):
         return stops - tiling.lengths[dimension][block], stops
 
 
-class Transfers(NamedTuple):
+class Sends(NamedTuple):
     """The topology's device `src[i]` sends `nbytes[i]` to `dst[i]`."""
 
     src: Ints
@@ -35,7 +35,7 @@ class Transfers(NamedTuple):
     nbytes: Ints
 
 
-class Overlap:
+class TileOverlap:
     """How the target's tiles lie over the source's. Arrays are by position in the target's mesh."""
 
     def __init__(self, source: Side, target: Side) -> None:
@@ -91,7 +91,7 @@ class Overlap:
             met = met * count
         return int(met.sum())
 
-    def transfers(self) -> Transfers:
+    def transfers(self) -> Sends:
         source = self.source
         tiling = source.tiling
         position = np.flatnonzero(self.lacking)
@@ -105,7 +105,8 @@ class Overlap:
             position, block, nbytes = position[row], block[row], nbytes[row]
             met = blocks[first[position] + nth]
             start, stop = (each[position] for each in self._wanted[d])
-            end, length = tiling.ends[d][met], tiling.lengths[d][met]
+            end = tiling.ends[d][met]
+            length = tiling.lengths[d][met]
             nbytes = nbytes * (np.minimum(stop, end) - np.maximum(start, end - length))
             block = block * len(tiling.lengths[d]) + met
         held = tiling.position_along(source.partial_axes + sum(tiling.cuts, ()))
@@ -115,7 +116,7 @@ class Overlap:
         dst = self.target.mesh.ranks[position[lacks]]
         holders = source.mesh.ranks[np.argsort(held, kind="stable")].reshape(held.max() + 1, -1)
         src = nearest_holders(source.mesh.topology, holders, block, dst, self._lanes())
-        return Transfers(src, dst, nbytes[lacks])
+        return Sends(src, dst, nbytes[lacks])
 
     def _lanes(self) -> Ints:
         """By rank, the position along the axes that replicate on both sides."""

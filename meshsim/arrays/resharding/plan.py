@@ -8,7 +8,7 @@ from meshsim.arrays.movers import Mover
 from meshsim.arrays.resharding import running
 from meshsim.arrays.resharding.moves import Move
 from meshsim.arrays.resharding.request import ReshardRequest
-from meshsim.arrays.rules import Axes
+from meshsim.arrays.spec_rules import Axes
 from meshsim.arrays.tiling import Tiling
 from meshsim.arrays.tracking import record_collective
 from meshsim.cost.estimates import (
@@ -171,32 +171,19 @@ class ReshardPlan:
     def __str__(self) -> str:
         source = self.source.mesh
         target = self.target.mesh
-        lines = [
-            f"{array_label(self)} on {source.shape}" + (f", to {target.shape}" * (target != source))
-        ]
+        lines = [f"{array_label(self)} on {source.shape}"]
+        if target != source:
+            lines[0] += f", to {target.shape}"
         split = self._request.mesh.shape
         if factors := [f"{name}={n}" for name, n in split.items() if name not in target.shape]:
             lines[0] += f", with the factors {', '.join(factors)}"
-        rows: list[tuple[str, ...]] = [
-            (
-                "start",
-                "",
-                abbreviated(self.source.spec),
-                format_size(self._source.tile_bytes),
-                "",
-                "",
-            )
-        ]
+        first_tile = format_size(self._source.tile_bytes)
+        rows = [("start", "", abbreviated(self.source.spec), first_tile, "", "")]
         for step in self.steps:
-            sizes = map(format_size, (step.tile_bytes, step.bytes_moved))
+            axes = ",".join(step.axes)
+            tile, moved = format_size(step.tile_bytes), format_size(step.bytes_moved)
             rows.append(
-                (
-                    step.kind,
-                    ",".join(step.axes),
-                    abbreviated(step.spec),
-                    *sizes,
-                    format_time(step.time),
-                )
+                (step.kind, axes, abbreviated(step.spec), tile, moved, format_time(step.time))
             )
         header = ("step", "axes", "spec", "tile", "moved", "predicted")
         lines.append(text_table(header, rows, "<<<>>>"))
@@ -222,6 +209,7 @@ class ReshardPlan:
 
 
 def array_label(plan: ReshardPlan) -> str:
+    """Such as "float32[8, 4]"."""
     return f"{plan._source.dtype}{list(plan.shape)}"
 
 

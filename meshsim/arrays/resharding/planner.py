@@ -9,7 +9,7 @@ from meshsim.arrays.resharding.factors import factored
 from meshsim.arrays.resharding.moves import Move
 from meshsim.arrays.resharding.plan import ReshardPlan, ReshardStep
 from meshsim.arrays.resharding.prices import Prices
-from meshsim.arrays.resharding.request import Cuts, ReshardRequest, Stage
+from meshsim.arrays.resharding.request import Cuts, ReshardRequest, ReshardStage
 from meshsim.arrays.resharding.search import Budget, Search
 from meshsim.arrays.tiling import Tiling, tiling
 from meshsim.errors import ShardingError, unknown
@@ -163,7 +163,7 @@ def _searched(request: ReshardRequest) -> tuple[Prices, tuple[Move, ...], Cuts]:
 def _local_moves(request: ReshardRequest) -> tuple[Move, ...] | None:
     """If every device already holds its new tile, there is nothing to search for."""
     start = request.start
-    end = Stage(request.likely_cuts, request.unreduced, True)
+    end = ReshardStage(request.likely_cuts, request.unreduced, True)
     if request.pending(start) or request.filled:
         return None
     overlap = Prices(request).overlap(start, end)
@@ -191,5 +191,6 @@ def _step(prices: Prices, move: Move) -> ReshardStep:
         kind = "slice"
     elif estimate and estimate.collective == "permute":
         kind = "permute"
-    mesh, after = request.mesh_of(move.after), request.tiling_of(move.after)
+    mesh = request.mesh_of(move.after)
+    after = request.tiling_of(move.after)
     return ReshardStep(kind, axes, mesh, prices.bytes_moved(move), estimate, after)

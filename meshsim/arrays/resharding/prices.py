@@ -5,9 +5,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from meshsim.arrays.resharding.moves import LOCAL, Move, shared_depth
-from meshsim.arrays.resharding.overlap import Overlap, Side
-from meshsim.arrays.resharding.request import Grid, ReshardRequest, Stage
-from meshsim.arrays.rules import Axes
+from meshsim.arrays.resharding.overlap import Side, TileOverlap
+from meshsim.arrays.resharding.request import Grid, ReshardRequest, ReshardStage
+from meshsim.arrays.spec_rules import Axes
 from meshsim.cost.estimates import Estimate, cheapest
 from meshsim.cost.exchanges import direct_sends, estimate_outline
 from meshsim.cost.placement import Placement, place, placement_of
@@ -33,19 +33,19 @@ class Quote(NamedTuple):
 class Prices:
     def __init__(self, request: ReshardRequest) -> None:
         self.request = request
-        self._overlaps: dict[tuple[Stage, Stage], Overlap] = {}
+        self._overlaps: dict[tuple[ReshardStage, ReshardStage], TileOverlap] = {}
         self._routed: set[tuple[str, frozenset[str]]] = set()
         self._quotes: dict[object, Quote] = {}
         self._keys: dict[object, _Key] = {}
         self._seconds: dict[object, float] = {}
 
-    def overlap(self, before: Stage, after: Stage) -> Overlap:
+    def overlap(self, before: ReshardStage, after: ReshardStage) -> TileOverlap:
         """Of two stages with the same partial sums."""
         if (before, after) not in self._overlaps:
-            self._overlaps[before, after] = Overlap(self._side(before), self._side(after))
+            self._overlaps[before, after] = TileOverlap(self._side(before), self._side(after))
         return self._overlaps[before, after]
 
-    def _side(self, stage: Stage) -> Side:
+    def _side(self, stage: ReshardStage) -> Side:
         request = self.request
         kept = tuple(request.kept.values() if stage.arrived else request.kept)
         partial_axes = kept + tuple(sorted(stage.unreduced.difference(kept)))
@@ -57,13 +57,14 @@ class Prices:
             return 0
         if move.kind in ("all_to_all", "exchange"):
             return self.overlap(move.before, move.after).bytes_moved
-        before, after = self._held_bytes(move.before), self._held_bytes(move.after)
+        before = self._held_bytes(move.before)
+        after = self._held_bytes(move.after)
         if move.kind == "all_gather":
             return after - before
         n = self.request.count(move.axes, move.before.arrived)
         return (2 if move.kind == "all_reduce" else 1) * (n - 1) * before // n
 
-    def _held_bytes(self, stage: Stage) -> int:
+    def _held_bytes(self, stage: ReshardStage) -> int:
         request = self.request
         blocks = request.count(sum(stage.cuts, ()), stage.arrived)
         return request.source.piece_bytes * request.mesh_of(stage).size // blocks
@@ -128,7 +129,8 @@ class Prices:
         axes = self._axes_involved(move)
         if not overlap.bytes_moved:
             return Quote(axes, None)
-        source, target = overlap.source, overlap.target
+        source = overlap.source
+        target = overlap.target
         ranks = np.flatnonzero(np.bincount(np.concatenate([source.mesh.ranks, target.mesh.ranks])))
         everyone = placement_of(target.mesh.topology, ranks[None])
         if overlap.pairs > max(MAX_ROUTED_TRANSFERS, len(ranks)):

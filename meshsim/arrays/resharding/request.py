@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from meshsim.arrays.rules import Axes
+from meshsim.arrays.spec_rules import Axes
 from meshsim.arrays.tiling import Tiling, tiling
 from meshsim.errors import ShardingError
 from meshsim.sharding import Mesh, P, PartitionSpec
@@ -20,7 +20,7 @@ Cuts: TypeAlias = tuple[Axes, ...]  # for each dimension, the axes that cut it, 
 Grid: TypeAlias = tuple[int, ...]  # for each dimension, the number of blocks
 
 
-class Stage(NamedTuple):
+class ReshardStage(NamedTuple):
     """A sharding on the way. It leaves out axes of size 1, which change nothing."""
 
     cuts: Cuts
@@ -49,11 +49,11 @@ class ReshardRequest:
         return before, after
 
     @cached_property
-    def start(self) -> Stage:
+    def start(self) -> ReshardStage:
         known = self.sizes[0].keys()
         cuts = tuple(tuple(a for a in axes if a in known) for axes in self.source.cuts)
         unreduced = self.source.spec.unreduced.intersection(known)
-        return Stage(cuts, unreduced, self.source_mesh == self.mesh)
+        return ReshardStage(cuts, unreduced, self.source_mesh == self.mesh)
 
     @cached_property
     def open_dimensions(self) -> list[int]:
@@ -105,14 +105,14 @@ class ReshardRequest:
         taken = self.unreduced.union(self.spec.reduced, *self.cuts)
         return tuple(name for name in self.sizes[1] if name not in taken)
 
-    def pending(self, stage: Stage) -> frozenset[str]:
+    def pending(self, stage: ReshardStage) -> frozenset[str]:
         """The axes that are still to be reduced."""
         return stage.unreduced.difference(self.unreduced if stage.arrived else self.kept)
 
-    def mesh_of(self, stage: Stage) -> Mesh:
+    def mesh_of(self, stage: ReshardStage) -> Mesh:
         return self.mesh if stage.arrived else self.source_mesh
 
-    def tiling_of(self, stage: Stage) -> Tiling:
+    def tiling_of(self, stage: ReshardStage) -> Tiling:
         spec = P(*stage.cuts, unreduced=stage.unreduced)
         return tiling(
             self.source.shape, self.source.dtype, spec, axis_sizes_of(self.mesh_of(stage))
@@ -181,8 +181,10 @@ class ReshardRequest:
 
     def _finest_cuts(self) -> Cuts:
         """The target's, with the spare axes placed so that its tile is smallest."""
+        if not self.open_dimensions:
+            return self.cuts
         options = [self.cuts]
-        for name in self.spare if self.open_dimensions else ():
+        for name in self.spare:
             placed = [appended(cuts, d, (name,)) for cuts in options for d in self.open_dimensions]
             options = list({self.grid(cuts): cuts for cuts in placed}.values())
         return min(options, key=self.tile_of)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshsim.arrays.resharding.bounds import Bounds
-from meshsim.arrays.resharding.moves import LOCAL, Graph, Move
+from meshsim.arrays.resharding.moves import LOCAL, Move, MoveGraph
 from meshsim.arrays.resharding.prices import Prices
-from meshsim.arrays.resharding.request import ReshardRequest, Stage
+from meshsim.arrays.resharding.request import ReshardRequest, ReshardStage
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Cost(NamedTuple):
 
 
 class Path(NamedTuple):
-    stage: Stage
+    stage: ReshardStage
     moves: tuple[Move, ...]
     cost: Cost
     peak: int
@@ -45,12 +45,12 @@ class Search:
     def __init__(self, request: ReshardRequest, budget: Budget) -> None:
         self.request = request
         self.prices = Prices(request)
-        self._graph = Graph(request)
+        self._graph = MoveGraph(request)
         self._bounds = Bounds(request)
         self._left = budget
-        self._time_ahead: dict[Stage, int] = {}
-        self._settled: set[Stage] = set()
-        self._quickest: dict[Stage, int] = {}  # the picoseconds of the best way there so far
+        self._time_ahead: dict[ReshardStage, int] = {}
+        self._settled: set[ReshardStage] = set()
+        self._quickest: dict[ReshardStage, int] = {}  # the picoseconds of the best way there so far
 
     def shortest(self, to_beat: Cost | None = None) -> Path | None:
         """There is always a path, but maybe none that is cheaper than `to_beat`."""
@@ -107,7 +107,7 @@ class Search:
             else:
                 yield least, self._extended(path, move, Cost(0, time, calls)), None
 
-    def _ahead(self, stage: Stage) -> int:
+    def _ahead(self, stage: ReshardStage) -> int:
         """The fewest picoseconds from a stage to the end."""
         if (ahead := self._time_ahead.get(stage)) is None:
             ahead = self._time_ahead[stage] = math.floor(self._bounds.to_finish(stage) * 1e12)

@@ -113,12 +113,13 @@ def read_nodes(path: Path) -> tuple[dict[str, Any], list[Node]]:
     from google.protobuf import message, proto
 
     stream = io.BytesIO(read_unpacked(path, MAX_FILE_BYTES))
-    nodes = list[Node]()
+    nodes: list[Node] = []
     try:
         if (metadata := proto.parse_length_prefixed(classes["Metadata"], stream)) is None:
             raise FormatError(f"{path} is empty.")
         while (n := proto.parse_length_prefixed(classes["Node"], stream)) is not None:
-            data, control = tuple(n.data_deps), tuple(n.ctrl_deps)
+            data = tuple(n.data_deps)
+            control = tuple(n.ctrl_deps)
             described = n.duration_micros, _attributes(n), control, n.inputs.values
             nodes.append(Node(n.id, n.name, n.type, data, *described))
     except FormatError:

@@ -12,7 +12,7 @@ from meshsim.workloads.actions import Action, Communicate
 _SOME_DIMENSIONS = "These name only some dimensions of the network, but get their whole group"
 
 
-class Transfer(NamedTuple):
+class PairedTransfer(NamedTuple):
     action: Action
     nbytes: float
     members: tuple[int, ...]
@@ -24,7 +24,7 @@ def collectives(
     ranks: int,
     groups: Mapping[str, tuple[int, ...]],
     assumed: Assumptions,
-) -> Iterator[Transfer]:
+) -> Iterator[PairedTransfer]:
     """The ranks of a group list its collectives in one order."""
     lines: dict[str, dict[int, list[Node]]] = defaultdict(lambda: defaultdict(list))
     for rank, listed in nodes.items():
@@ -48,7 +48,9 @@ def collectives(
                 yield _collective(dict(zip(present, alike, strict=True)), members, assumed)
 
 
-def _collective(nodes: dict[int, Node], members: tuple[int, ...], assumed: Assumptions) -> Transfer:
+def _collective(
+    nodes: dict[int, Node], members: tuple[int, ...], assumed: Assumptions
+) -> PairedTransfer:
     (rank, first), *others = nodes.items()
     name = collective_of(first)
     for other, node in others:
@@ -63,10 +65,10 @@ def _collective(nodes: dict[int, Node], members: tuple[int, ...], assumed: Assum
         assumed.add(_SOME_DIMENSIONS, first)
     nbytes = max(map(size_of, nodes.values())) * (len(members) if name in COUNTED_BY_SHARD else 1)
     action, amount = as_written(first) or (Communicate(name), nbytes)
-    return Transfer(action, amount, members, nodes)
+    return PairedTransfer(action, amount, members, nodes)
 
 
-def messages(nodes: Mapping[int, list[Node]]) -> Iterator[Transfer]:
+def messages(nodes: Mapping[int, list[Node]]) -> Iterator[PairedTransfer]:
     """Those from one rank to another with one tag arrive in order."""
     sends: dict[tuple[int, int, int], list[Node]] = defaultdict(list)
     receives: dict[tuple[int, int, int], list[Node]] = defaultdict(list)
@@ -78,7 +80,8 @@ def messages(nodes: Mapping[int, list[Node]]) -> Iterator[Transfer]:
             elif node.type == Type.RECEIVE and "comm_src" in given:
                 receives[given["comm_src"], rank, given.get("comm_tag", 0)].append(node)
     for src, dst, tag in sends | receives:
-        sent, received = sends[src, dst, tag], receives[src, dst, tag]
+        sent = sends[src, dst, tag]
+        received = receives[src, dst, tag]
         if src == dst:
             raise FormatError(f"rank {src} sends a message to itself.")
         if len(sent) != len(received):
@@ -88,4 +91,4 @@ def messages(nodes: Mapping[int, list[Node]]) -> Iterator[Transfer]:
             )
         for send, receive in zip(sent, received, strict=True):
             action, amount = as_written(send) or (Communicate("send"), size_of(send))
-            yield Transfer(action, amount, (src, dst), {src: send, dst: receive})
+            yield PairedTransfer(action, amount, (src, dst), {src: send, dst: receive})

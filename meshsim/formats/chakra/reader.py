@@ -139,7 +139,7 @@ class _Reader:
         self._rows[key].members[members] = None
         return self._rows[key]
 
-    def _add_transfer(self, transfer: pairing.Transfer) -> None:
+    def _add_transfer(self, transfer: pairing.PairedTransfer) -> None:
         action, nbytes, members, nodes = transfer
         ids = {node.id for node in nodes.values()}
         first = next(iter(nodes.values()))

@@ -97,20 +97,19 @@ class _Writer:
 
     def nodes(self, rank: int) -> Iterator[Node]:
         run = self._run
-        priced = self._run.priced
+        priced = run.priced
         tasks = run.tasks_of(priced.symmetry.kind_of[rank])
-        stands_for: dict[
-            int, set[int]
-        ] = {}  # by task: the nodes that must end for it to have ended
+        # By task: the nodes that must end for it to have ended.
+        stands_for: dict[int, set[int]] = {}
         count = 0
-        groups = dict[int, tuple[int, ...]]()
+        groups: dict[int, tuple[int, ...]] = {}
         for task in tasks[np.argsort(run.start[tasks], kind="stable")].tolist():
             after = set[int]().union(*(stands_for.get(t, ()) for t in self._after.get(task, ())))
-            row, operation = run.row.item(task), run.operation.item(task)
+            row = run.row.item(task)
+            operation = run.operation.item(task)
             if (part := priced.rows.groups.item(row)) not in groups:
-                groups[part] = tuple(
-                    priced.groups[part][(priced.groups[part] == rank).any(axis=1)][0].tolist()
-                )
+                rows = priced.groups[part]
+                groups[part] = tuple(rows[(rows == rank).any(axis=1)][0].tolist())
             action = self._program.actions[priced.rows.action[row]]
             amount = priced.rows.amount.item(row)
             name = self._program.texts[priced.rows.name[row]]
@@ -146,7 +145,7 @@ class _Writer:
         self, action: Action, amount: float, rank: int
     ) -> tuple[Type, str, int, dict[str, Any]]:
         seconds = amount
-        attributes = dict[str, Any]()
+        attributes: dict[str, Any] = {}
         name = "host" if isinstance(action, Delay) else "compute"
         if isinstance(action, Compute) and action.kernels:
             seconds = 0.0

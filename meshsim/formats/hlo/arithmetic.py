@@ -8,7 +8,7 @@ import numpy as np
 from meshsim.compute import Attention, Matmul
 from meshsim.compute.dtypes import BITS
 from meshsim.formats.hlo.graph import Value
-from meshsim.formats.hlo.text import Array
+from meshsim.formats.hlo.text import ArrayType
 
 _MOST_WINDOWS = 2**24
 
@@ -24,7 +24,7 @@ def multiplication(value: Value) -> Matmul | Attention | None:
     return _attention(value, target) if target.startswith("__cudnn$fmha") else None
 
 
-def _result(value: Value) -> Array:
+def _result(value: Value) -> ArrayType:
     """A library's call also returns its workspace."""
     return value.array if value.array.dtype else value.users[0].array
 
@@ -83,8 +83,8 @@ def _products(image: int, kernel: int, output: int, window: dict[str, int]) -> i
     if kernel * output > _MOST_WINDOWS:
         return kernel * output
     starts = np.arange(output) * window.get("stride", 1) - window.get("pad", 0)
-    spots = starts[:, None] + np.arange(kernel) * window.get("rhs_dilate", 1)
-    place, hole = np.divmod(spots, window.get("lhs_dilate", 1))
+    positions = starts[:, None] + np.arange(kernel) * window.get("rhs_dilate", 1)
+    place, hole = np.divmod(positions, window.get("lhs_dilate", 1))
     return int(np.count_nonzero((hole == 0) & (place >= 0) & (place < image)))
 
 
@@ -95,8 +95,8 @@ def _attention(value: Value, target: str) -> Attention | None:
     )
     if len(dims := scores.numbers("dimensions")) != 4 or not all(dims):
         return None
-    (batch, heads, seq, kv_seq) = dims
-    (queries, keys) = value.operands[:2]
+    batch, heads, seq, kv_seq = dims
+    queries, keys = value.operands[:2]
     head_dim = queries.size // (batch * heads * seq)
     window = re.search(r"sliding_window_length\W+(\d+)", attributes)
     return Attention(

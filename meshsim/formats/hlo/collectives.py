@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshsim.formats.hlo.cpu_rewrites import is_scattered
 from meshsim.formats.hlo.graph import COLLECTIVES, Value
 from meshsim.formats.hlo.groups import permutation, replica_groups
-from meshsim.formats.hlo.undoing import is_scattered
 from meshsim.schedules.collectives import RankPairs
 from meshsim.topology.network import Ints
 from meshsim.workloads.checks import checked_groups
 
 
-class Transfer(NamedTuple):
+class HloTransfer(NamedTuple):
     collective: str
     nbytes: int  # as nccl-tests counts them
     groups: Ints
@@ -26,7 +26,7 @@ def communicates(value: Value) -> bool:
     return value.opcode in COLLECTIVES or (value.opcode == "send" and is_between_devices)
 
 
-def transfers_of(value: Value, devices: int, partitions: int) -> Iterator[Transfer]:
+def transfers_of(value: Value, devices: int, partitions: int) -> Iterator[HloTransfer]:
     name = COLLECTIVES.get(value.opcode, "permute")
     of = value.instruction
     # The others are offsets and sizes, or the buffer to write into.
@@ -41,19 +41,19 @@ def transfers_of(value: Value, devices: int, partitions: int) -> Iterator[Transf
     if name == "permute":
         groups, pairs = permutation(of.attributes, devices)
         if any(src != dst for src, dst in pairs):
-            yield Transfer(name, sum(sizes), groups, pairs)
+            yield HloTransfer(name, sum(sizes), groups, pairs)
         return
     for listed in _groups(value, devices, partitions):
         groups = checked_groups(listed, devices, "its replica_groups")
         if (ranks := groups.shape[1]) == 1:
             continue
         whole = list(sizes)
-        for place, output in outputs.items() if name == "all_reduce" else ():
-            if is_scattered(output, groups, devices):
-                yield Transfer("reduce_scatter", sizes[place], groups, was_hidden=True)
+        for place, output in outputs.items():
+            if name == "all_reduce" and is_scattered(output, groups, devices):
+                yield HloTransfer("reduce_scatter", sizes[place], groups, was_hidden=True)
                 whole[place] = 0
         if any(whole) or not any(sizes):
-            yield Transfer(name, sum(whole) * (ranks if name == "all_gather" else 1), groups)
+            yield HloTransfer(name, sum(whole) * (ranks if name == "all_gather" else 1), groups)
 
 
 def _groups(value: Value, devices: int, partitions: int) -> list[Ints]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from meshsim.errors import FormatError
-from meshsim.formats.hlo.text import Array, Computation, Instruction, Module, Shape
+from meshsim.formats.hlo.text import ArrayType, Computation, HloInstruction, Module, Shape
 
 MAX_VALUES = 2**21
 
@@ -22,7 +22,7 @@ COLLECTIVES = {
     "collective-broadcast": "broadcast",
 }
 _PASSED_ON = ("opt-barrier", "add-dependency", "domain", "async-update")
-_NOTHING = Array("", ())
+_NOTHING = ArrayType("", ())
 
 
 @dataclass(eq=False, slots=True)
@@ -36,8 +36,8 @@ class Value:
     """
 
     opcode: str
-    array: Array
-    instruction: Instruction
+    array: ArrayType
+    instruction: HloInstruction
     operands: list["Value"]
     kernel: int | None = None  # values of one number were compiled into one kernel
     users: list["Value"] = field(default_factory=list)
@@ -65,7 +65,7 @@ def all_values(values: Sequence[Value]) -> Iterator[Value]:
         yield value
 
 
-class Graph:
+class ValueGraph:
     """`values` are the entry's, in order. `assumed` counts what the text leaves open."""
 
     def __init__(self, module: Module, trips: int | None) -> None:
@@ -73,15 +73,21 @@ class Graph:
         self._trips = trips
         self.is_scheduled = "is_scheduled=true" in module.header
         self.values: list[Value] = []
-        self.assumed = Counter[str]()
-        self._count = self._kernels = 0
+        self.assumed: Counter[str] = Counter()
+        self._count = 0
+        self._kernels = 0
         self._weights: dict[int, int] = {}
         entry = module.computations[module.entry]
         result = leaves(self._inline(entry, None, None))
         self._add("result", _NOTHING, entry.instructions[entry.root], result, None)
 
     def _add(
-        self, opcode: str, array: Array, of: Instruction, operands: list[Value], kernel: int | None
+        self,
+        opcode: str,
+        array: ArrayType,
+        of: HloInstruction,
+        operands: list[Value],
+        kernel: int | None,
     ) -> Value:
         if (count := self._count + 1) > MAX_VALUES:
             raise FormatError(
@@ -95,7 +101,7 @@ class Graph:
         return value
 
     def _outputs(
-        self, shape: Shape, of: Instruction, source: Value, opcode: str = "output"
+        self, shape: Shape, of: HloInstruction, source: Value, opcode: str = "output"
     ) -> Tree:
         first = len(self.values)
 
@@ -108,7 +114,7 @@ class Graph:
 
         return of_shape(shape)
 
-    def _called(self, name: str, by: Instruction) -> Computation:
+    def _called(self, name: str, by: HloInstruction) -> Computation:
         if name not in self._module.computations:
             raise FormatError(f"{by.name} calls the computation {name!r}, which is missing.")
         return self._module.computations[name]
@@ -126,7 +132,7 @@ class Graph:
                 known[each.name] = self._tree(each, [known[name] for name in each.operands], kernel)
         return known[called.root]
 
-    def _tree(self, of: Instruction, operands: list[Tree], kernel: int | None) -> Tree:
+    def _tree(self, of: HloInstruction, operands: list[Tree], kernel: int | None) -> Tree:
         opcode = of.opcode
         if kernel is None and (self.is_scheduled or opcode == "fusion"):
             self._kernels += 1
@@ -159,7 +165,7 @@ class Graph:
             )
         return self._add(opcode, of.shape, of, leaves(operands), own)
 
-    def _start(self, of: Instruction, operands: list[Tree], kernel: int | None) -> Tree:
+    def _start(self, of: HloInstruction, operands: list[Tree], kernel: int | None) -> Tree:
         """A start's shape bundles operands, results and state. Only its done has any use for it."""
         opcode = of.opcode.removesuffix("-start")
         first = len(self.values)
@@ -172,7 +178,7 @@ class Graph:
         started.is_async = True
         return started
 
-    def _conditional(self, of: Instruction, operands: list[Tree], kernel: int | None) -> Tree:
+    def _conditional(self, of: HloInstruction, operands: list[Tree], kernel: int | None) -> Tree:
         listed = re.search(r"branch_computations=\{([^}]*)\}", of.attributes)
         names = [of.word("true_computation"), of.word("false_computation")]
         names = re.findall(r"[\w.\-]+", listed[1]) if listed else names
@@ -194,7 +200,7 @@ class Graph:
             self._weights[id(branch)] = weight
         return self._weights[id(branch)]
 
-    def _loop(self, of: Instruction, initial: Tree) -> Tree:
+    def _loop(self, of: HloInstruction, initial: Tree) -> Tree:
         body, condition = (self._called(of.word(key), of) for key in ("body", "condition"))
         outer = self.values
         self.values = []
@@ -226,7 +232,7 @@ class Graph:
         ]
         return after if isinstance(of.shape, list) else after[0]
 
-    def _trip_count(self, of: Instruction, test: Value, following: dict[Value, Value]) -> int:
+    def _trip_count(self, of: HloInstruction, test: Value, following: dict[Value, Value]) -> int:
         if stated := re.search(r"known_trip_count\W+n\W+(\d+)", of.attributes):
             return int(stated[1])
         if (counted := _counted_trips(test, following)) is not None:
@@ -237,7 +243,7 @@ class Graph:
         return trips
 
 
-def _arrays(shape: Shape) -> list[Array]:
+def _arrays(shape: Shape) -> list[ArrayType]:
     return [a for each in shape for a in _arrays(each)] if isinstance(shape, list) else [shape]
 
 
@@ -247,10 +253,9 @@ def _unchanged(body: Computation) -> set[int]:
     places = set()
     for place, name in enumerate(root.operands if root.opcode == "tuple" else []):
         each = body.instructions.get(name, root)
-        if each.opcode == "get-tuple-element" and each.word("index") == str(place):
-            places |= (
-                {place} if body.instructions[each.operands[0]].opcode == "parameter" else set()
-            )
+        is_same_place = each.opcode == "get-tuple-element" and each.word("index") == str(place)
+        if is_same_place and body.instructions[each.operands[0]].opcode == "parameter":
+            places.add(place)
     return places
 
 
@@ -276,7 +281,8 @@ def _counted_trips(test: Value, following: dict[Value, Value]) -> int | None:
         return None
     added = _uncopied(following[counter])
     steps = [_integer(each) for each in added.operands if _uncopied(each) is not counter]
-    first, last = _integer(counter.operands[0]), _integer(test.operands[1])
+    first = _integer(counter.operands[0])
+    last = _integer(test.operands[1])
     if added.opcode != "add" or len(steps) != 1 or first is None or last is None:
         return None
     step = steps[0] or 0

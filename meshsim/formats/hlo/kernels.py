@@ -12,8 +12,8 @@ from meshsim.compute import MemoryBound
 from meshsim.compute.kernels import Kernel
 from meshsim.formats.hlo.arithmetic import multiplication
 from meshsim.formats.hlo.collectives import communicates
+from meshsim.formats.hlo.cpu_rewrites import REARRANGING
 from meshsim.formats.hlo.graph import Value
-from meshsim.formats.hlo.undoing import REARRANGING
 
 _CHEAP = {
     *REARRANGING,
@@ -60,7 +60,7 @@ class Kernels:
     """`at` has what is launched at the last value of each kernel."""
 
     def __init__(self, values: Sequence[Value], is_accelerators: bool) -> None:
-        self.unknown = Counter[str]()
+        self.unknown: Counter[str] = Counter()
         self._is_accelerators = is_accelerators
         self._unstored: dict[Value, _Flow] = {}
         stored: dict[Value | int, dict[Value, _Flow]] = defaultdict(dict)

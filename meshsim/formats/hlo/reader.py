@@ -9,11 +9,11 @@ from itertools import combinations
 import numpy as np
 
 from meshsim.errors import FormatError, MeshsimError, counted, listing, whole_number
-from meshsim.formats.hlo.collectives import Transfer, communicates, devices_named, transfers_of
-from meshsim.formats.hlo.graph import Graph, Value, all_values
+from meshsim.formats.hlo.collectives import HloTransfer, communicates, devices_named, transfers_of
+from meshsim.formats.hlo.cpu_rewrites import narrow_again
+from meshsim.formats.hlo.graph import Value, ValueGraph, all_values
 from meshsim.formats.hlo.kernels import Kernels
 from meshsim.formats.hlo.text import Module, parse_module
-from meshsim.formats.hlo.undoing import narrow_again
 from meshsim.sharding import Mesh
 from meshsim.support.caches import digest
 from meshsim.support.files import read_text
@@ -68,7 +68,7 @@ def workload_of(
     if _NOT_PARTITIONED.search(text) or (has_shardings and not is_compiled):
         raise FormatError("it is not partitioned yet. Use jitted.lower(...).compile().as_text().")
     try:
-        graph = Graph(module, trips)
+        graph = ValueGraph(module, trips)
         return _Writer(
             module, graph, bool(_OF_AN_ACCELERATOR.search(text)), overlap, axes
         ).workload()
@@ -84,7 +84,7 @@ class _Writer:
     def __init__(
         self,
         module: Module,
-        graph: Graph,
+        graph: ValueGraph,
         is_accelerators: bool,
         overlap: bool,
         axes: dict[str, int] | None,
@@ -102,7 +102,7 @@ class _Writer:
         self._kernels = Kernels(values, is_accelerators)
         self._mesh = Mesh(axes) if axes and np.prod([*axes.values()]) == self._devices else None
         self._axis_of = dict(_axes(self._mesh)) if self._mesh else {}
-        self._seen = Counter[str]()
+        self._seen: Counter[str] = Counter()
         self._draft = Draft()
         self._everyone = self._draft.number_of(np.arange(self._devices))
 
@@ -161,7 +161,7 @@ class _Writer:
         self._seen[value.opcode] += bool(transfers)
         return {self._write_transfer(each, after) for each in transfers}
 
-    def _write_transfer(self, transfer: Transfer, after: list[int]) -> int:
+    def _write_transfer(self, transfer: HloTransfer, after: list[int]) -> int:
         self._seen["hidden"] += transfer.was_hidden
         axis = self._axis_of.get(_as_sets(transfer.groups), ())
         action = Communicate(transfer.collective, pairs=transfer.pairs, axis=axis)

@@ -20,7 +20,7 @@ _METADATA = re.compile(rf',\s*metadata=\{{(?:[^"{{}}]|{_STRING}|\{{[^{{}}]*\}})*
 _OPCODE = re.compile(r"\s([a-z][a-z0-9\-]*)\(")
 
 
-class Array(NamedTuple):
+class ArrayType(NamedTuple):
     dtype: str  # as meshsim names it; empty for a token
     dims: tuple[int, ...]
 
@@ -29,10 +29,10 @@ class Array(NamedTuple):
         return (math.prod(self.dims) * BITS.get(self.dtype, 0) + 7) // 8
 
 
-Shape: TypeAlias = "Array | list[Shape]"
+Shape: TypeAlias = "ArrayType | list[Shape]"
 
 
-class Instruction(NamedTuple):
+class HloInstruction(NamedTuple):
     name: str
     shape: Shape
     opcode: str
@@ -59,7 +59,7 @@ class Instruction(NamedTuple):
 
 
 class Computation(NamedTuple):
-    instructions: dict[str, Instruction]
+    instructions: dict[str, HloInstruction]
     root: str
 
 
@@ -74,7 +74,8 @@ class Module(NamedTuple):
 
 
 def dtype_named(name: str) -> str:
-    """
+    """meshsim's name for one of HLO's element types.
+
     >>> [dtype_named(name) for name in ("bf16", "s32", "f8e4m3fn", "pred", "token")]
     ['bfloat16', 'int32', 'float8_e4m3fn', 'bool', '']
     """
@@ -88,7 +89,8 @@ def dtype_named(name: str) -> str:
 
 
 def parse_shape(text: str) -> Shape:
-    """
+    """An array's type or, for a tuple, a list of them.
+
     >>> parse_shape("(s32[], bf16[8,4]{1,0:T(8,128)})")
     [Array(dtype='int32', dims=()), Array(dtype='bfloat16', dims=(8, 4))]
     """
@@ -101,7 +103,7 @@ def parse_shape(text: str) -> Shape:
             tuples[-1].append(closed)
         else:
             dims = tuple(map(int, re.findall(r"\d+", token[2])))
-            tuples[-1].append(Array(dtype_named(token[1]), dims))
+            tuples[-1].append(ArrayType(dtype_named(token[1]), dims))
     (shape,) = tuples.pop()
     return shape
 
@@ -136,7 +138,7 @@ def parse_module(text: str) -> Module:
 def _computations(text: str) -> Iterator[tuple[bool, str, list[tuple[int, str]]]]:
     """Each one's instructions, with the numbers of their lines. One may go on over several."""
     opened = None
-    lines = list[tuple[int, list[str]]]()
+    lines: list[tuple[int, list[str]]] = []
     depth = 0
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if not opened:
@@ -156,7 +158,7 @@ def _computations(text: str) -> Iterator[tuple[bool, str, list[tuple[int, str]]]
         raise FormatError(f"it is cut short, in the computation {opened[2]}.")
 
 
-def _instruction(line: str) -> tuple[bool, Instruction]:
+def _instruction(line: str) -> tuple[bool, HloInstruction]:
     named = _INSTRUCTION.match(line)
     opcode = named and _OPCODE.search(line, named.end())
     if not (named and opcode):
@@ -172,4 +174,4 @@ def _instruction(line: str) -> tuple[bool, Instruction]:
     rest = line[bracket.end() :]
     source = "".join(_METADATA.findall(rest))
     attributes = rest.replace(source, "")
-    return bool(named[1]), Instruction(named[2], shape, opcode[1], arguments, attributes, source)
+    return bool(named[1]), HloInstruction(named[2], shape, opcode[1], arguments, attributes, source)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from meshsim.errors import FormatError
-from meshsim.formats.kineto.events import Call, GpuEvent, Recording
+from meshsim.formats.kineto.events import GpuEvent, HostCall, Recording
 from meshsim.units import MAX_SIZE
 
 UNKNOWN = "unknown collective"
@@ -34,7 +34,7 @@ _WIDTHS = {
 _WIDTH_OF = {name: width for width, names in _WIDTHS.items() for name in names}
 
 
-class Group(NamedTuple):
+class RankGroup(NamedTuple):
     ranks: tuple[int, ...]
     name: str = ""  # PyTorch's, which is the same on all its ranks
     label: str = ""
@@ -44,20 +44,20 @@ class Group(NamedTuple):
 class Collective(NamedTuple):
     name: str
     nbytes: int | None  # as nccl-tests counts them
-    group: Group | None  # None if it cannot be paired with other ranks' kernels
+    group: RankGroup | None  # None if it cannot be paired with other ranks' kernels
     peer: int | None = None  # of a send or a receive
 
 
-class Operators:
+class HostOperators:
     """The host's operators of some names, to look up by a call that they made."""
 
     def __init__(self, recording: Recording, prefix: str) -> None:
-        self._by_thread: dict[int | str, list[Call]] = defaultdict(list)
+        self._by_thread: dict[int | str, list[HostCall]] = defaultdict(list)
         for operator in sorted(recording.operators, key=lambda each: each.start):
             if operator.name.startswith(prefix):
                 self._by_thread[operator.thread].append(operator)
 
-    def around(self, call: Call) -> Call | None:
+    def around(self, call: HostCall) -> HostCall | None:
         operators = self._by_thread[call.thread]
         place = bisect.bisect_right(operators, call.start, key=lambda each: each.start)
         # A batch of collectives has one operator for each, inside one for them all.
@@ -69,15 +69,19 @@ class Collectives:
     """One rank's. `of` has each NCCL kernel, and `operators` what was run to launch them."""
 
     def __init__(
-        self, recording: Recording, launches: Mapping[int | None, Call], rank: int, world_size: int
+        self,
+        recording: Recording,
+        launches: Mapping[int | None, HostCall],
+        rank: int,
+        world_size: int,
     ) -> None:
         self._recording = recording
         self._rank = rank
         self._world_size = world_size
         self._group_sizes: dict[str, int] = {}  # by stream, where only shapes tell them
         self._groups: dict[tuple[int, ...], tuple[int, ...]] = {}
-        layers = [Operators(recording, p) for p in ("nccl:", "record_param_comms", "c10d::")]
-        around: dict[GpuEvent, list[Call | None]] = {}
+        layers = [HostOperators(recording, p) for p in ("nccl:", "record_param_comms", "c10d::")]
+        around: dict[GpuEvent, list[HostCall | None]] = {}
         for kernel in recording.gpu_events:
             if kernel.is_collective and (launch := launches.get(kernel.correlation)):
                 around[kernel] = [operators.around(launch) for operators in layers]
@@ -103,7 +107,9 @@ class Collectives:
             share = kernels_of.get(id(params or named), 1)
             self.of[kernel] = found._replace(nbytes=found.nbytes and found.nbytes // share)
 
-    def _described(self, kernel: GpuEvent, args: dict[str, Any], named: Call | None) -> Collective:
+    def _described(
+        self, kernel: GpuEvent, args: dict[str, Any], named: HostCall | None
+    ) -> Collective:
         spelling = args.get("Collective name") or (named.name if named else "")
         letters = re.sub("[^a-z]", "", spelling.lower()).removeprefix("nccl")
         name = next((name for start, name in _NAMES.items() if letters.startswith(start)), UNKNOWN)
@@ -116,19 +122,19 @@ class Collectives:
         is_batch = letters == "coalesced"
         return Collective(name, nbytes, None if is_batch or len(group.ranks) == 1 else group)
 
-    def _peer(self, place: object, group: Group) -> int | None:
+    def _peer(self, place: object, group: RankGroup) -> int | None:
         if isinstance(place, int) and not group.is_assumed and 0 <= place < len(group.ranks):
             return group.ranks[place] if group.ranks[place] != self._rank else None
         return sum(group.ranks) - self._rank if len(group.ranks) == 2 else None
 
-    def _note_group_size(self, kernel: GpuEvent, operator: Call | None) -> None:
+    def _note_group_size(self, kernel: GpuEvent, operator: HostCall | None) -> None:
         """The whole of an all-gather or a reduce-scatter is so many shards."""
         if operator and re.match("c10d::_(allgather|reduce_scatter)_base", operator.name):
             sizes = sorted(_elements((operator.args or {}).get("Input Dims"))[:2])
             if len(sizes) == 2 and sizes[0] and sizes[1] % sizes[0] == 0:
                 self._group_sizes[kernel.stream] = sizes[1] // sizes[0]
 
-    def _group(self, kernel: GpuEvent, args: dict[str, Any]) -> Group:
+    def _group(self, kernel: GpuEvent, args: dict[str, Any]) -> RankGroup:
         name = str(args.get("Process Group Name", ""))
         label = str(args.get("Process Group Description", ""))
         size = args.get("Group size") or self._group_sizes.get(kernel.stream, self._world_size)
@@ -141,13 +147,14 @@ class Collectives:
             ranks = range(first, first + size)
             is_assumed = size < self._world_size or not ("Group size" in args or size <= 2)
         members = self._groups.setdefault(listed := tuple(ranks), listed)
-        return Group(
+        return RankGroup(
             members, name, "" if label in ("default_pg", "undefined") else label, is_assumed
         )
 
     def _members(self, name: str, size: int, args: dict[str, Any]) -> Sequence[int] | None:
         """A long list of ranks is cut short in the file, so there are three places to look."""
-        first, stride = args.get("Global rank start", 0), args.get("Global rank stride", 0)
+        first = args.get("Global rank start", 0)
+        stride = args.get("Global rank stride", 0)
         for ranks in (
             self._recording.groups.get(name, []),
             list(map(int, re.findall(r"\d+", str(args.get("Process Group Ranks", ""))))),

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from meshsim.errors import counted, name_ranks
-from meshsim.formats.kineto.matching import Transfer
+from meshsim.formats.kineto.matching import MatchedTransfer
 from meshsim.sweeps.table import Record, Table, View
 from meshsim.units import format_size, format_time
 
@@ -23,7 +23,7 @@ _HEADER = (
 )
 
 
-def record_of(transfer: Transfer, predicted: float | None) -> Record:
+def record_of(transfer: MatchedTransfer, predicted: float | None) -> Record:
     measured = transfer.duration / 1e6
     parts = transfer.parts
     waited = [transfer.start - part.start for part in parts if part not in transfer.early]
@@ -64,7 +64,7 @@ class Comparison(Table):
 
     def _stragglers(self) -> Iterator[str]:
         rows = [row for row in self if row["last_rank"] is not None]
-        waiting = Counter[int]()
+        waiting: Counter[int] = Counter()
         for row in rows:
             waiting.update({row["last_rank"]: row["waiting"]})
         for rank, seconds in waiting.most_common(1):

@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 
 from meshsim.formats.kineto.collectives import Collectives
-from meshsim.formats.kineto.events import Call, GpuEvent, Recording, Sync, stream_name
+from meshsim.formats.kineto.events import GpuEvent, HostCall, Recording, Sync, stream_name
 
 ROUNDING = 1.0  # older files have whole microseconds
 PROMPT = 20.0  # what can start at all starts within this many microseconds
@@ -25,18 +25,18 @@ BEFORE_THE_PROFILE = -math.inf
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class TimedNode:
     """An operation of the GPU or, with no `event`, a moment on the host."""
 
     start: float
     end: float
     event: GpuEvent | None = None
     issued: float = 0.0
-    after: list["Node"] = field(default_factory=list)
+    after: list["TimedNode"] = field(default_factory=list)
     ready: float = BEFORE_THE_PROFILE  # when the last of those was done
     done: float = 0.0  # kernels of one stream can overlap, but none is done before an earlier one
 
-    def waits_for(self, nodes: Iterable["Node"]) -> None:
+    def waits_for(self, nodes: Iterable["TimedNode"]) -> None:
         for node in nodes:
             self.after.append(node)
             if node.done > self.ready:
@@ -48,9 +48,9 @@ class Node:
         return self.event is not None and self.event.is_collective
 
 
-def issued_nodes(recording: Recording, launches: Mapping[int | None, Call]) -> list[Node]:
+def issued_nodes(recording: Recording, launches: Mapping[int | None, HostCall]) -> list[TimedNode]:
     """The GPU's operations, each with the moment at which the host handed it over."""
-    by_stream: dict[str, list[Node]] = defaultdict(list)
+    by_stream: dict[str, list[TimedNode]] = defaultdict(list)
     for event in sorted(recording.gpu_events, key=lambda event: (event.start, event.end)):
         nodes = by_stream[event.stream]
         launch = launches.get(event.correlation)
@@ -58,20 +58,20 @@ def issued_nodes(recording: Recording, launches: Mapping[int | None, Call]) -> l
             issued = launch.start if _blocks_on(launch, event) else launch.end
         else:
             issued = math.inf if nodes and nodes[-1].issued > BEFORE_THE_PROFILE else -math.inf
-        nodes.append(Node(event.start, event.end, event, min(issued, event.start)))
+        nodes.append(TimedNode(event.start, event.end, event, min(issued, event.start)))
     for nodes in by_stream.values():
         for earlier, later in zip(nodes[-2::-1], nodes[::-1], strict=False):
             earlier.issued = min(earlier.issued, later.issued)
     return sorted((n for nodes in by_stream.values() for n in nodes), key=lambda n: n.start)
 
 
-def _blocks_on(launch: Call, event: GpuEvent) -> bool:
+def _blocks_on(launch: HostCall, event: GpuEvent) -> bool:
     """Whether a call returned only when its copy was done."""
     may_block = "Pageable" in event.name or ("Memcpy" in launch.name and "Async" not in launch.name)
     return event.is_copy and may_block and event.end <= launch.end + ROUNDING
 
 
-def _finished(nodes: Iterable[Node], moment: float) -> list[Node]:
+def _finished(nodes: Iterable[TimedNode], moment: float) -> list[TimedNode]:
     """Nothing waited for what was still running when it went ahead."""
     return [node for node in nodes if node.done <= moment + ROUNDING]
 
@@ -81,26 +81,26 @@ class Dependencies:
 
     def __init__(
         self,
-        operations: list[Node],
-        calls: list[Call],
-        launches: Mapping[int | None, Call],
+        operations: list[TimedNode],
+        calls: list[HostCall],
+        launches: Mapping[int | None, HostCall],
         syncs: Mapping[int, Sync],
         collectives: Collectives,
     ) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[TimedNode] = []
         self.inferred_waits = 0
         self._syncs = syncs
         self._collectives = collectives
-        self._host: Node | None = None
-        self._given: dict[str, list[Node]] = defaultdict(list)  # by stream
-        self._ahead: dict[str, list[Node]] = defaultdict(list)  # what its next one is after
+        self._host: TimedNode | None = None
+        self._given: dict[str, list[TimedNode]] = defaultdict(list)  # by stream
+        self._ahead: dict[str, list[TimedNode]] = defaultdict(list)  # what its next one is after
         self._awaited: dict[tuple[str, str], int] = {}  # by two streams: how much of the second
         self._current = ""  # the stream that last got work other than a collective
         self._follows_collective = False
         # When waits were called: those of the current stream, and those of whichever is used next.
         self._waits_of: dict[str, list[float]] = defaultdict(list)
         self._loose_waits: list[float] = []
-        self._recorded: dict[int, list[Node]] = {}
+        self._recorded: dict[int, list[TimedNode]] = {}
         happenings = [
             *self._launches(operations, launches),
             *self._calls(operations, calls, launches),
@@ -109,7 +109,7 @@ class Dependencies:
             happen()
 
     def _launches(
-        self, operations: list[Node], launches: Mapping[int | None, Call]
+        self, operations: list[TimedNode], launches: Mapping[int | None, HostCall]
     ) -> Iterator[tuple[float, float, Callable[[], object]]]:
         """When each thing happens, its place among those at that time, and what it does."""
         for node in operations:
@@ -122,7 +122,10 @@ class Dependencies:
                 yield launch.end, 2, partial(self._moment, launch.end, [node])
 
     def _calls(
-        self, operations: list[Node], calls: list[Call], launches: Mapping[int | None, Call]
+        self,
+        operations: list[TimedNode],
+        calls: list[HostCall],
+        launches: Mapping[int | None, HostCall],
     ) -> Iterator[tuple[float, float, Callable[[], object]]]:
         launched = {node.event.correlation for node in operations if node.event}
         launching = sorted(
@@ -143,16 +146,16 @@ class Dependencies:
                 yield call.start, 2, partial(self._moment, call.start, [])
                 yield call.end, 0 if call.end > call.start else 2, partial(self._return, call)
 
-    def _moment(self, time: float, awaited: list[Node]) -> Node:
+    def _moment(self, time: float, awaited: list[TimedNode]) -> TimedNode:
         """The host reaches `time`, having waited for some operations."""
         if awaited or not self._host or time > self._host.end:
-            node = Node(time, time)
+            node = TimedNode(time, time)
             node.waits_for([*filter(None, [self._host]), *awaited])
             self.nodes.append(node)
             self._host = node
         return self._host
 
-    def _launch(self, node: Node, event: GpuEvent) -> None:
+    def _launch(self, node: TimedNode, event: GpuEvent) -> None:
         stream = event.stream
         given = self._given[event.stream]
         node.waits_for(given[-1:])
@@ -176,7 +179,7 @@ class Dependencies:
         self._ahead[stream] = [node]
         self.nodes.append(node)
 
-    def _stream_wait(self, call: Call, is_collectives_own: bool) -> None:
+    def _stream_wait(self, call: HostCall, is_collectives_own: bool) -> None:
         sync = self._syncs.get(-1 if call.correlation is None else call.correlation)
         if sync and sync.record in self._recorded:
             self._ahead[stream_name(sync.device, sync.stream)] += self._recorded[sync.record]
@@ -194,14 +197,14 @@ class Dependencies:
         ahead = self._ahead[stream_name(sync.device, sync.wait_on_stream)]
         self._recorded[sync.record] = list(dict.fromkeys(ahead))
 
-    def _awaited_by(self, stream: str, moment: float) -> list[Node]:
+    def _awaited_by(self, stream: str, moment: float) -> list[TimedNode]:
         """What a stream had waited for, when it went ahead at `moment`."""
         for called in [*self._waits_of.pop(stream, []), *self._loose_waits]:
             self._ahead[stream] += self._newest_unawaited(stream, called, moment)
         self._loose_waits.clear()
         return _finished(self._ahead[stream], moment)
 
-    def _newest_unawaited(self, stream: str, called: float, moment: float) -> list[Node]:
+    def _newest_unawaited(self, stream: str, called: float, moment: float) -> list[TimedNode]:
         """What a wait was most likely for: it was issued before the call, and done by `moment`."""
         candidates = []
         for other, given in self._given.items():
@@ -218,7 +221,7 @@ class Dependencies:
         self.inferred_waits += 1
         return [self._given[other][count - 1]]
 
-    def _released(self, since: float, moment: float, within: float) -> list[Node]:
+    def _released(self, since: float, moment: float, within: float) -> list[TimedNode]:
         """The operation whose end let something go ahead at `moment`, if one ended just before."""
         last = (
             given[count - 1]
@@ -227,13 +230,12 @@ class Dependencies:
         )
         ended = [node for node in last if node.done > max(since, moment - within)]
         # A stream of short kernels always has one that has just ended, so a collective tells more.
-        return sorted(ended, key=lambda n: (n.is_collective and n.done > moment - PROMPT, n.done))[
-            -1:
-        ]
+        ended.sort(key=lambda node: (node.is_collective and node.done > moment - PROMPT, node.done))
+        return ended[-1:]
 
-    def _return(self, call: Call) -> None:
+    def _return(self, call: HostCall) -> None:
         sync = self._syncs.get(-1 if call.correlation is None else call.correlation)
-        awaited: list[Node] = []
+        awaited: list[TimedNode] = []
         if call.name.endswith("StreamSynchronize"):
             stream = stream_name(sync.device, sync.stream) if sync else self._current
             awaited = self._awaited_by(stream, call.end)
@@ -247,11 +249,11 @@ class Dependencies:
         self._moment(call.end, awaited)
 
 
-def _synchronizes(call: Call) -> bool:
+def _synchronizes(call: HostCall) -> bool:
     return call.name.endswith("Synchronize") or call.name in ("cudaFree", "hipFree")
 
 
-def _is_inside(call: Call, operators: list[Call]) -> bool:
+def _is_inside(call: HostCall, operators: list[HostCall]) -> bool:
     place = bisect.bisect_right(operators, call.start, key=lambda each: each.start)
     return any(
         each.thread == call.thread and call.start <= each.end
@@ -259,7 +261,7 @@ def _is_inside(call: Call, operators: list[Call]) -> bool:
     )
 
 
-def _is_passed(call: Call, launching: list[Call]) -> bool:
+def _is_passed(call: HostCall, launching: list[HostCall]) -> bool:
     """Whether another thread went on launching meanwhile, so that the host did not wait."""
     first = bisect.bisect_right(launching, call.start, key=lambda each: each.start)
     last = bisect.bisect_left(launching, call.end, key=lambda each: each.start)
@@ -267,7 +269,7 @@ def _is_passed(call: Call, launching: list[Call]) -> bool:
 
 
 def _slowed_by_a_full_queue(
-    calls: list[Call], launches: Mapping[int | None, Call], operations: list[Node]
+    calls: list[HostCall], launches: Mapping[int | None, HostCall], operations: list[TimedNode]
 ) -> set[int]:
     """Far ahead of the GPU, any call can block until there is room for its command."""
     ends = {node.event.correlation: node.end for node in operations if node.event}
@@ -279,8 +281,5 @@ def _slowed_by_a_full_queue(
         return set()
     _, name = np.unique([call.name for call in calls], return_inverse=True)
     quick = np.array([np.quantile(lengths[name == i], 0.05) for i in range(name.max() + 1)])
-    return set(
-        np.flatnonzero(
-            is_full & (lengths > 2 * np.minimum(quick[name], PROMPT) + 2 * ROUNDING)
-        ).tolist()
-    )
+    is_slow = lengths > 2 * np.minimum(quick[name], PROMPT) + 2 * ROUNDING
+    return set(np.flatnonzero(is_full & is_slow).tolist())

@@ -79,7 +79,7 @@ class _File(msgspec.Struct, rename="camel"):
     base_time_nanoseconds: int = 0
 
 
-class Call(NamedTuple):
+class HostCall(NamedTuple):
     """A call of CUDA or HIP, or one of PyTorch's own that concerns a collective."""
 
     name: str
@@ -116,8 +116,8 @@ class Recording:
     devices: list[str]
     origin: float
     gpu_events: list[GpuEvent] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    operators: list[Call] = field(default_factory=list)
+    calls: list[HostCall] = field(default_factory=list)
+    operators: list[HostCall] = field(default_factory=list)
     syncs: dict[int, Sync] = field(default_factory=dict)
     steps: dict[int, tuple[float, float]] = field(default_factory=dict)
     unknown: Counter[str] = field(default_factory=Counter)  # by category
@@ -178,16 +178,17 @@ _decode_args = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def _add(found: Recording, event: _Event, start: float, end: float) -> None:
-    name, category = event.name, event.cat
+    name = event.name
+    category = event.cat
     if category in _OPERATORS:
         if name.startswith(_OF_COLLECTIVES):
             args = _decode_args(event.args)
-            found.operators.append(Call(name, event.tid, start, end, args=args))
+            found.operators.append(HostCall(name, event.tid, start, end, args=args))
         elif step := _STEP.fullmatch(name):
             found.steps[int(step[1])] = start, end
     elif category in _CALLS:
         correlation = _decode_link(event.args).correlation
-        found.calls.append(Call(name, event.tid, start, max(start, end), correlation))
+        found.calls.append(HostCall(name, event.tid, start, max(start, end), correlation))
     elif category in _KERNELS or category in _COPIES:
         if end < start:
             raise FormatError(f"{found.path}: {name!r:.80} has a negative duration.")

@@ -13,14 +13,14 @@ from meshsim_kernels.garbage import collector_paused
 PathLike = str | os.PathLike[str]
 
 
-class Job(NamedTuple):
+class ProfiledJob(NamedTuple):
     ranks: list[RankProfile]
     world_size: int
     skipped: list[str]  # the folder's other JSON files
 
 
 @collector_paused()
-def read_job(source: PathLike | Iterable[PathLike], step: int | None) -> Job:
+def read_job(source: PathLike | Iterable[PathLike], step: int | None) -> ProfiledJob:
     is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
     paths = _paths(source)
     by_rank: dict[int, RankProfile] = {}
@@ -53,7 +53,7 @@ def read_job(source: PathLike | Iterable[PathLike], step: int | None) -> Job:
                 f"{first.path} has the steps {first.steps} and {each.path} has {each.steps}. They "
                 "are of different runs, or events are missing. Choose a step that all have."
             )
-    return Job(ranks, next(iter(sizes)), skipped)
+    return ProfiledJob(ranks, next(iter(sizes)), skipped)
 
 
 def _paths(source: PathLike | Iterable[PathLike]) -> list[Path]:

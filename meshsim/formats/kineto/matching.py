@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meshsim.errors import FormatError, counted, name_ranks
-from meshsim.formats.kineto.collectives import UNKNOWN, Collective, Collectives, Group
-from meshsim.formats.kineto.dependencies import PROMPT, Dependencies, Node, issued_nodes
-from meshsim.formats.kineto.events import Call, Recording
+from meshsim.formats.kineto.collectives import UNKNOWN, Collective, Collectives, RankGroup
+from meshsim.formats.kineto.dependencies import PROMPT, Dependencies, TimedNode, issued_nodes
+from meshsim.formats.kineto.events import HostCall, Recording
 from meshsim.units import format_size, format_time
 
 _MOST_SKEW = 60e6  # clocks that are a minute apart belong to different runs
@@ -27,10 +27,12 @@ class RankProfile:
     def __init__(self, recording: Recording, rank: int, world_size: int, step: int | None) -> None:
         self.rank = rank
         self.shift = 0.0
-        self.path, self.origin, self.devices = recording.path, recording.origin, recording.devices
+        self.path = recording.path
+        self.origin = recording.origin
+        self.devices = recording.devices
         self.steps = sorted(recording.steps)
         self.unknown = recording.unknown
-        launches: dict[int | None, Call] = {
+        launches: dict[int | None, HostCall] = {
             c.correlation: c for c in recording.calls if c.correlation is not None
         }
         operations = issued_nodes(recording, launches)
@@ -43,7 +45,8 @@ class RankProfile:
                 raise FormatError(f"{recording.path} has no GPU events in step {step}.")
         collectives = Collectives(recording, launches, rank, world_size)
         found = Dependencies(operations, calls, launches, recording.syncs, collectives)
-        self.nodes, self.inferred_waits = found.nodes, found.inferred_waits
+        self.nodes = found.nodes
+        self.inferred_waits = found.inferred_waits
         self.start = operations[0].start
         self.end = max(node.end for node in operations)
         self.collectives = {
@@ -59,11 +62,11 @@ def _window(recording: Recording, step: int) -> tuple[float, float]:
     return recording.steps[step]
 
 
-class Part(NamedTuple):
+class RankKernel(NamedTuple):
     """One rank's kernel in a collective."""
 
     of: RankProfile
-    node: Node
+    node: TimedNode
 
     @property
     def start(self) -> float:
@@ -75,14 +78,14 @@ class Part(NamedTuple):
 
 
 @dataclass(eq=False)
-class Transfer:
+class MatchedTransfer:
     """One collective or message, with the kernels that the profile has of it."""
 
     name: str
     nbytes: int | None
-    group: Group | None  # of a message: its sender, then its receiver
-    parts: list[Part]
-    early: list[Part] = field(default_factory=list)  # done before the last had begun
+    group: RankGroup | None  # of a message: its sender, then its receiver
+    parts: list[RankKernel]
+    early: list[RankKernel] = field(default_factory=list)  # done before the last had begun
 
     @property
     def start(self) -> float:
@@ -99,20 +102,20 @@ class Transfer:
         return self.group is not None and len(self.parts) == len(self.group.ranks)
 
 
-def matched(ranks: Sequence[RankProfile]) -> tuple[list[Transfer], float]:
+def matched(ranks: Sequence[RankProfile]) -> tuple[list[MatchedTransfer], float]:
     """All transfers, and how well the clocks then agree. Each rank's `shift` is set."""
     transfers = []
     present = {each.rank: each for each in ranks}
-    lines: dict[_Line, dict[int, list[Part]]] = defaultdict(lambda: defaultdict(list))
-    groups: dict[_Line, Group] = {}
+    lines: dict[_Line, dict[int, list[RankKernel]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[_Line, RankGroup] = {}
     for each in ranks:
         for node, collective in each.collectives.items():
-            if group := _meeting(collective, each.rank, present):
+            if group := _group_to_match(collective, each.rank, present):
                 key = group.name, group.ranks, collective.peer is None
                 groups[key] = group
-                lines[key][each.rank].append(Part(each, node))
+                lines[key][each.rank].append(RankKernel(each, node))
             else:
-                transfers.append(Transfer(*collective[:2], None, [Part(each, node)]))
+                transfers.append(MatchedTransfer(*collective[:2], None, [RankKernel(each, node)]))
     for key, by_rank in lines.items():
         members = [present[rank] for rank in groups[key].ranks if rank in present]
         transfers += _paired(groups[key], members, [by_rank[each.rank] for each in members])
@@ -125,7 +128,9 @@ def matched(ranks: Sequence[RankProfile]) -> tuple[list[Transfer], float]:
     return sorted(transfers, key=lambda transfer: transfer.start), slack
 
 
-def _meeting(collective: Collective, rank: int, present: dict[int, RankProfile]) -> Group | None:
+def _group_to_match(
+    collective: Collective, rank: int, present: dict[int, RankProfile]
+) -> RankGroup | None:
     if collective.group is None or collective.peer is None:
         return collective.group
     ends = (rank, collective.peer) if collective.name == "send" else (collective.peer, rank)
@@ -137,7 +142,9 @@ def _in_words(collective: Collective) -> str:
     return f"{collective.name}{size}"
 
 
-def _paired(group: Group, members: list[RankProfile], lines: list[list[Part]]) -> list[Transfer]:
+def _paired(
+    group: RankGroup, members: list[RankProfile], lines: list[list[RankKernel]]
+) -> list[MatchedTransfer]:
     """The ranks of a group launch its collectives in one order."""
     causes = "Events are missing, or the files are of different runs"
     causes += (
@@ -166,22 +173,20 @@ def _paired(group: Group, members: list[RankProfile], lines: list[list[Part]]) -
                 )
         name = "send" if seen[0].peer is not None else known[0][1].name if known else UNKNOWN
         nbytes = max((each.nbytes for each in seen if each.nbytes is not None), default=None)
-        transfers.append(Transfer(name, nbytes, group, list(parts)))
+        transfers.append(MatchedTransfer(name, nbytes, group, list(parts)))
     return transfers
 
 
 def _agree(one: Collective, other: Collective) -> bool:
-    may_differ = one.name in ("all_to_all", "gather", "scatter") or None in (
-        one.nbytes,
-        other.nbytes,
-    )
+    is_unknown = one.nbytes is None or other.nbytes is None
+    may_differ = is_unknown or one.name in ("all_to_all", "gather", "scatter")
     is_alike = one.name == other.name or one.peer is not None
     return is_alike and (may_differ or one.nbytes == other.nbytes)
 
 
-def _set_clocks(ranks: Sequence[RankProfile], transfers: list[Transfer]) -> None:
+def _set_clocks(ranks: Sequence[RankProfile], transfers: list[MatchedTransfer]) -> None:
     """Ranks begin a collective at different times, but they end it together."""
-    shared: dict[RankProfile, list[tuple[Transfer, Part]]] = defaultdict(list)
+    shared: dict[RankProfile, list[tuple[MatchedTransfer, RankKernel]]] = defaultdict(list)
     for transfer in transfers:
         for part in transfer.parts:
             shared[part.of].append((transfer, part))
@@ -193,7 +198,7 @@ def _set_clocks(ranks: Sequence[RankProfile], transfers: list[Transfer]) -> None
                 f"{ranks[0].path} and {each.path} were recorded {format_time(apart / 1e6)} apart, "
                 "so they are of different runs."
             )
-    ends: dict[Transfer, float] = {}  # by the clocks that are set
+    ends: dict[MatchedTransfer, float] = {}  # by the clocks that are set
     unset = list(ranks)
     while unset:
         each = next((r for r in unset if any(t in ends for t, _ in shared[r])), unset[0])
@@ -209,7 +214,7 @@ def _set_clocks(ranks: Sequence[RankProfile], transfers: list[Transfer]) -> None
         each.shift -= first
 
 
-def _require_overlap(transfers: list[Transfer]) -> None:
+def _require_overlap(transfers: list[MatchedTransfer]) -> None:
     shared = [
         t for t in transfers if len(t.parts) > 1 and t.name in (*_NEED_EVERYONE, "all_to_all")
     ]

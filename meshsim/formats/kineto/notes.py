@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from meshsim.errors import counted, listing, name_ranks
 from meshsim.formats.kineto.dependencies import PROMPT
-from meshsim.formats.kineto.matching import RankProfile, Transfer
-from meshsim.formats.kineto.writing import gap_before
+from meshsim.formats.kineto.matching import MatchedTransfer, RankProfile
+from meshsim.formats.kineto.workloads import gap_before
 from meshsim.units import format_time
 
 KERNELS_KEEP_TIME = "Kernels, copies and the host keep their measured time, whatever the hardware."
@@ -20,7 +20,9 @@ _COMMUNICATES = re.compile(
 _MOST_NAMED = 6
 
 
-def about_the_files(ranks: Sequence[RankProfile], transfers: list[Transfer]) -> Iterator[str]:
+def about_the_files(
+    ranks: Sequence[RankProfile], transfers: list[MatchedTransfer]
+) -> Iterator[str]:
     """What holds of the measured times too."""
     events = [node.event for each in ranks for node in each.nodes if node.event]
     kernels = Counter(event.name for event in events if not event.is_collective)
@@ -41,7 +43,7 @@ def about_the_files(ranks: Sequence[RankProfile], transfers: list[Transfer]) -> 
 
 
 def about_the_replay(
-    ranks: Sequence[RankProfile], transfers: list[Transfer], world_size: int
+    ranks: Sequence[RankProfile], transfers: list[MatchedTransfer], world_size: int
 ) -> Iterator[str]:
     if len(ranks) < world_size:
         yield (

@@ -13,9 +13,9 @@ from meshsim.cost.measurements import Measurement
 from meshsim.errors import FormatError, WorkloadError, counted, name_ranks, whole_number
 from meshsim.formats.kineto import notes
 from meshsim.formats.kineto.comparison import Comparison, record_of
-from meshsim.formats.kineto.folders import Job, PathLike, read_job
+from meshsim.formats.kineto.folders import PathLike, ProfiledJob, read_job
 from meshsim.formats.kineto.matching import matched
-from meshsim.formats.kineto.writing import Replay, as_measured
+from meshsim.formats.kineto.workloads import Replay, as_measured
 from meshsim.sharding import Mesh
 from meshsim.sweeps import Table
 from meshsim.topology import Topology
@@ -35,7 +35,7 @@ _USUAL_DEVICES_PER_NODE = 8
 class Profile:
     """A job as PyTorch's profiler saw it. `read_kineto` makes one."""
 
-    def __init__(self, _job: Job, _devices_per_node: int | None) -> None:
+    def __init__(self, _job: ProfiledJob, _devices_per_node: int | None) -> None:
         self._ranks, self._world_size, self._skipped = _job
         self._transfers, self._slack = matched(self._ranks)
         devices = self._ranks[0].devices
@@ -128,11 +128,13 @@ class Profile:
             if not each.group or each.nbytes is None or each.name == "send" or not each.duration:
                 continue
             nodes = Counter(rank // self._devices_per_node for rank in each.group.ranks)
-            source = f"a profile of {self._device}" + ", with waiting" * (not each.is_whole)
+            source = f"a profile of {self._device}"
+            if not each.is_whole:
+                source += ", with waiting"
+                partial += 1
             layout = (len(nodes), max(nodes.values()))
             seconds = each.duration / 1e6
             found.append(Measurement(each.name, *layout, each.nbytes, seconds, source=source))
-            partial += not each.is_whole
         if partial:
             warnings.warn(
                 f"{partial:,} of these times include waiting for ranks that the profile lacks, "
@@ -152,12 +154,14 @@ class Profile:
         replay = Run(Priced(program, as_profiled(self._world_size, self._device, False)))
         error = replay.time / measured.time - 1 if measured.time else 0.0
         parts = [measured.explain()]
-        parts += [f"Collectives:\n{self.compare()!r}"] if self._transfers else []
+        if self._transfers:
+            parts.append(f"Collectives:\n{self.compare()!r}")
         parts.append(
             f"Replayed from its waits and durations, it takes a predicted "
             f"{format_time(replay.time)} ({error:+.1%})."
         )
-        parts += [str(helps)] if (helps := what_would_help(Activities(replay))).rows else []
+        if (helps := what_would_help(Activities(replay))).rows:
+            parts.append(str(helps))
         parts.append("\n".join(note for note in self.notes if note not in self._about_the_files))
         return "\n\n".join(parts)
 

@@ -15,17 +15,17 @@ from numpy.typing import NDArray
 from meshsim.formats.msccl.program import (
     BUFFERS,
     KINDS,
-    Block,
     Cell,
     Instruction,
-    Program,
+    MscclProgram,
+    ThreadBlock,
     WrongProgramError,
 )
 
-Place: TypeAlias = tuple[Block, int]  # of an instruction
+Place: TypeAlias = tuple[ThreadBlock, int]  # of an instruction
 
 
-class Event(NamedTuple):
+class Executed(NamedTuple):
     place: Place
     instruction: Instruction
     awaited: Place | None
@@ -36,22 +36,24 @@ def _chunk(cell: Cell) -> str:
     return f"chunk {cell[1]} of the {BUFFERS[cell[0]]}"
 
 
-def _subject(block: Block, index: int) -> str:
+def _subject(block: ThreadBlock, index: int) -> str:
     """The instruction, and the chunk that it is about."""
     reads, writes = block.instructions[index].cells()
     about = [f" ({_chunk(cell)})" for cell in (writes or reads)[:1]]
     return "".join([block.name(index), *about])
 
 
-def _check_waits(program: Program) -> None:
-    connections: dict[Hashable, Block] = {}
+def _check_waits(program: MscclProgram) -> None:
+    connections: dict[Hashable, ThreadBlock] = {}
     for block in (block for own in program.blocks for block in own):
         own = program.blocks[block.rank]
         for index, instruction in enumerate(block.instructions):
             kind = KINDS[instruction.type]
-            ways = [("send to", block.send)] * kind.sends + [
-                ("receive from", block.recv)
-            ] * kind.receives
+            ways = []
+            if kind.sends:
+                ways.append(("send to", block.send))
+            if kind.receives:
+                ways.append(("receive from", block.recv))
             for verb, peer in ways:
                 first = connections.setdefault((block.rank, verb, peer, block.channel), block)
                 if first is not block:
@@ -71,12 +73,12 @@ def _check_waits(program: Program) -> None:
                 )
 
 
-def events_of(program: Program) -> list[Event]:
+def events_of(program: MscclProgram) -> list[Executed]:
     """Every instruction, after all that it waits for. Queues are taken to have no limit."""
     _check_waits(program)
     done = {block: 0 for own in program.blocks for block in own}
     queues: dict[Hashable, deque[Place]] = defaultdict(deque)
-    blocked: dict[Hashable, list[Block]] = defaultdict(list)  # by a place or a connection
+    blocked: dict[Hashable, list[ThreadBlock]] = defaultdict(list)  # by a place or a connection
     running = deque(done)
     events = []
     while running:
@@ -100,27 +102,28 @@ def events_of(program: Program) -> list[Event]:
                     f"{_subject(block, index)} receives {instruction.count} chunks, but "
                     f"{_subject(*sender)} sends it {sent}."
                 )
-            events.append(Event((block, index), instruction, awaited, sender))
+            events.append(Executed((block, index), instruction, awaited, sender))
             done[block] += 1
             running.extend([block, *blocked.pop((block, index), ())])
             if kind.sends:
                 queues[outbox := (block.rank, block.send, block.channel)].append((block, index))
                 running.extend(blocked.pop(outbox, ()))
     _require_all_done(program, done)
-    for block, index in (queue[0] for queue in queues.values() if queue):
+    if unreceived := next(filter(None, queues.values()), None):
+        block, index = unreceived[0]
         raise WrongProgramError(
             f"{_subject(block, index)} sends to rank {block.send}, which never receives it."
         )
     return events
 
 
-def _require_all_done(program: Program, done: dict[Block, int]) -> None:
+def _require_all_done(program: MscclProgram, done: dict[ThreadBlock, int]) -> None:
     """Follow the waits from a stuck block, to the one that is the cause or closes a circle."""
     stuck = [block for block, count in done.items() if count < len(block.instructions)]
     if not stuck:
         return
     senders = {(block.rank, block.send, block.channel): block for block in stuck}
-    block: Block | None = stuck[0]
+    block: ThreadBlock | None = stuck[0]
     seen = set()
     while block and block not in seen:
         seen.add(last := block)
@@ -136,7 +139,7 @@ def _require_all_done(program: Program, done: dict[Block, int]) -> None:
     raise WrongProgramError(f"it hangs: {_subject(last, done[last])} waits for {what}, {why}.")
 
 
-def races(program: Program, events: list[Event]) -> Iterator[tuple[Place, Place, Cell]]:
+def races(program: MscclProgram, events: list[Executed]) -> Iterator[tuple[Place, Place, Cell]]:
     """Each instruction that touches a chunk without waiting for one that it clashes with.
 
     A vector clock has, for each block, how many of its instructions are known to have ended.
@@ -144,7 +147,7 @@ def races(program: Program, events: list[Event]) -> Iterator[tuple[Place, Place,
     number = {block: i for i, block in enumerate(b for own in program.blocks for b in own)}
     longest = max((len(block.instructions) for block in number), default=0)
     start = np.zeros(len(number), np.min_scalar_type(longest))
-    clocks: dict[Block, NDArray[np.integer]] = {}
+    clocks: dict[ThreadBlock, NDArray[np.integer]] = {}
     kept: dict[Place, NDArray[np.integer]] = {}
     last_use = {cause: e.place for e in events for cause in (e.awaited, e.sender) if cause}
     writer: dict[Hashable, Place] = {}
@@ -178,8 +181,9 @@ def races(program: Program, events: list[Event]) -> Iterator[tuple[Place, Place,
                         yield (other, step), place, cell
 
 
-def require_no_race(program: Program, events: list[Event]) -> None:
-    for (other, step), (block, index), cell in races(program, events):
+def require_no_race(program: MscclProgram, events: list[Executed]) -> None:
+    if race := next(races(program, events), None):
+        (other, step), (block, index), cell = race
         raise WrongProgramError(
             f"there is a race for {_chunk(cell)} of rank {block.rank}: step {index} of block "
             f"{block.id} and step {step} of block {other.id} both use it, one writes it, and "

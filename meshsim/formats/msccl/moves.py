@@ -13,7 +13,7 @@ _MOST_CHUNKS = 71  # of one instruction
 
 
 @dataclass(slots=True)
-class Move:
+class BufferMove:
     """`count` chunks go from `source` on one rank to `target` on another, added to any `base`."""
 
     src: int
@@ -24,7 +24,7 @@ class Move:
     origin: tuple[int, int] | None = None  # as for an instruction
     count: int = 1
 
-    def goes_on_with(self, other: "Move") -> bool:
+    def goes_on_with(self, other: "BufferMove") -> bool:
         """Whether one instruction can do both."""
 
         def ahead(pair: tuple[object, int] | None) -> tuple[object, int] | None:
@@ -74,7 +74,7 @@ class _Memory:
         return slot >= self._buffers.chunks and (rank, slot) not in self.written
 
 
-def _moves_of_step(rows: TransferTable, first: int, memory: _Memory) -> Iterator[Move]:
+def _moves_of_step(rows: TransferTable, first: int, memory: _Memory) -> Iterator[BufferMove]:
     """A step reads the state from before it, so what would overwrite that waits in scratch.
 
     So no receive waits for a send of its own step, which could hang if a connection were full.
@@ -82,28 +82,28 @@ def _moves_of_step(rows: TransferTable, first: int, memory: _Memory) -> Iterator
     listed = list(zip(*(column.tolist() for column in rows), strict=True))
     sources = [(src, memory.to_read(src, chunk)) for _, src, _, chunk, _, _ in listed]
     read = set(sources)
-    staged = Counter[int]()
+    staged: Counter[int] = Counter()
     afterwards = []
     for place, (step, src, dst, _, into, reduce) in enumerate(listed):
         base = memory.to_read(dst, into) if reduce and not memory.is_empty(dst, into) else None
         target = memory.to_write(dst, into)
         origin = (step, first + place)
         memory.written.add((dst, into))
-        move = Move(src, dst, sources[place][1], target, base, origin)
+        move = BufferMove(src, dst, sources[place][1], target, base, origin)
         if (dst, target) in read:
             staged[dst] += 1
             stage = memory.spare(dst, -staged[dst])
-            afterwards.append(Move(dst, dst, stage, target, base, origin))
+            afterwards.append(BufferMove(dst, dst, stage, target, base, origin))
             move.target = stage
             move.base = None
         elif src == dst and base and base != target:  # a local addition has no third operand
-            yield Move(dst, dst, base, target)
+            yield BufferMove(dst, dst, base, target)
             move.base = target
         yield move
     yield from afterwards
 
 
-def _unmerged(schedule: Schedule, buffers: Buffers) -> Iterator[Move]:
+def _unmerged(schedule: Schedule, buffers: Buffers) -> Iterator[BufferMove]:
     memory = _Memory(schedule, buffers)
     first = 0
     for rows in by_step(table_of(schedule, "export")):
@@ -111,13 +111,14 @@ def _unmerged(schedule: Schedule, buffers: Buffers) -> Iterator[Move]:
         first += len(rows.step)
     for rank in filter(memory.has_output, range(buffers.ranks)):
         for slot in buffers.span("o", rank):
-            source, target = memory.to_read(rank, slot), memory.to_write(rank, slot)
+            source = memory.to_read(rank, slot)
+            target = memory.to_write(rank, slot)
             if source != target:
-                yield Move(rank, rank, source, target)
+                yield BufferMove(rank, rank, source, target)
 
 
-def moves_of(schedule: Schedule, buffers: Buffers) -> list[Move]:
-    moves: list[Move] = []
+def moves_of(schedule: Schedule, buffers: Buffers) -> list[BufferMove]:
+    moves: list[BufferMove] = []
     for move in _unmerged(schedule, buffers):
         if moves and moves[-1].goes_on_with(move):
             moves[-1].count += 1

@@ -9,10 +9,10 @@ from meshsim.formats.msccl.program import (
     BUFFERS,
     KINDS,
     NAMES,
-    Block,
     Buffers,
     Instruction,
-    Program,
+    MscclProgram,
+    ThreadBlock,
 )
 from meshsim.formats.xml_files import number_of, text_of
 from meshsim.schedules.collectives import PARTITIONED
@@ -61,7 +61,7 @@ def _buffers(algo: "Element", collective: str | None) -> Buffers:
     return Buffers(collective, ranks, chunks, bool(number_of(algo, "inplace", 0, 1, default=0)))
 
 
-def _instruction(step: "Element", block: Block, sizes: dict[str, int]) -> Instruction:
+def _instruction(step: "Element", block: ThreadBlock, sizes: dict[str, int]) -> Instruction:
     kind = KINDS[name := text_of(step, "type", KINDS)]
     src, dst = (
         (text_of(step, f"{end}buf", BUFFERS), number_of(step, f"{end}off", -1, MAX_CHUNKS))
@@ -93,7 +93,7 @@ def _instruction(step: "Element", block: Block, sizes: dict[str, int]) -> Instru
     )
 
 
-def _blocks(gpu: "Element", rank: int, buffers: Buffers) -> list[Block]:
+def _blocks(gpu: "Element", rank: int, buffers: Buffers) -> list[ThreadBlock]:
     with _at(f"rank {rank}"):
         sizes = {buffer: len(buffers.span(buffer, rank)) for buffer in "io"}
         for buffer, size in sizes.items():
@@ -111,7 +111,7 @@ def _blocks(gpu: "Element", rank: int, buffers: Buffers) -> list[Block]:
             if rank in (send, recv):
                 raise FormatError("it has its own rank as a peer.")
             blocks.append(
-                block := Block(rank, number, send, recv, number_of(tb, "chan", -1, 2**16))
+                block := ThreadBlock(rank, number, send, recv, number_of(tb, "chan", -1, 2**16))
             )
             steps = _numbered(tb, "step", "s")
         for index, step in enumerate(steps):
@@ -120,7 +120,7 @@ def _blocks(gpu: "Element", rank: int, buffers: Buffers) -> list[Block]:
     return blocks
 
 
-def parse(algo: "Element", collective: str | None) -> Program:
+def parse(algo: "Element", collective: str | None) -> MscclProgram:
     """`collective` takes the place of the one that the file names."""
     buffers = _buffers(algo, collective)
     gpus = _numbered(algo, "gpu", "id")
@@ -132,4 +132,4 @@ def parse(algo: "Element", collective: str | None) -> Program:
     handled = sum(each.count for own in blocks for block in own for each in block.instructions)
     if handled > MAX_CHUNKS:
         raise FormatError(f"its steps act on {handled:,} chunks, and the limit is {MAX_CHUNKS:,}.")
-    return Program(algo.get("name") or "msccl", buffers, blocks)
+    return MscclProgram(algo.get("name") or "msccl", buffers, blocks)

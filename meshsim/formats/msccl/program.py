@@ -66,11 +66,12 @@ class Instruction:
         src, dst = (
             [(name, at + i) for i in range(self.count)] for name, at in (self.src, self.dst)
         )
-        return src * kind.reads_src + dst * kind.reads_dst, dst * kind.writes_dst
+        reads = (src if kind.reads_src else []) + (dst if kind.reads_dst else [])
+        return reads, dst if kind.writes_dst else []
 
 
 @dataclass(eq=False)
-class Block:
+class ThreadBlock:
     """A <tb>. It has at most one peer to send to and one to receive from, or else -1."""
 
     rank: int
@@ -108,7 +109,7 @@ class Buffers(NamedTuple):
         return rank, self.slot(rank, cell), cell[0] == "o" and not self.inplace
 
 
-class Program(NamedTuple):
+class MscclProgram(NamedTuple):
     name: str
     buffers: Buffers
-    blocks: list[list[Block]]  # by rank and id
+    blocks: list[list[ThreadBlock]]  # by rank and id

@@ -5,10 +5,10 @@ import os
 from collections import Counter
 
 from meshsim.errors import FormatError, MeshsimError, ScheduleError, unknown
-from meshsim.formats.msccl.execution import Event, events_of, require_no_race
+from meshsim.formats.msccl.data_flow import ChunkValue, DataFlow
+from meshsim.formats.msccl.execution import Executed, events_of, require_no_race
 from meshsim.formats.msccl.parsing import parse
-from meshsim.formats.msccl.program import NAMES, Program, WrongProgramError
-from meshsim.formats.msccl.values import DataFlow, Value
+from meshsim.formats.msccl.program import NAMES, MscclProgram, WrongProgramError
 from meshsim.formats.xml_files import number_of, read_xml
 from meshsim.schedules import Schedule
 from meshsim.schedules.goal import Goal
@@ -51,7 +51,7 @@ def read_msccl(
         raise kind(f"{path}: {error}") from None
 
 
-def _schedule(program: Program, events: list[Event], root: int | None) -> Schedule:
+def _schedule(program: MscclProgram, events: list[Executed], root: int | None) -> Schedule:
     require_no_race(program, events)
     buffers = program.buffers
     flow = DataFlow(program.buffers, events)
@@ -76,7 +76,7 @@ def _root(flow: DataFlow) -> int:
     return 0
 
 
-def _outputs(flow: DataFlow, goal: Goal) -> list[tuple[Value, int]]:
+def _outputs(flow: DataFlow, goal: Goal) -> list[tuple[ChunkValue, int]]:
     """What the collective promises, each with the slot that it must end in."""
     buffers = flow.buffers
     outputs = []
@@ -90,30 +90,34 @@ def _outputs(flow: DataFlow, goal: Goal) -> list[tuple[Value, int]]:
     return outputs
 
 
-def _transfers(values: list[Value], outputs: list[tuple[Value, int]], chunks: int) -> TransferTable:
+def _transfers(
+    values: list[ChunkValue], outputs: list[tuple[ChunkValue, int]], chunks: int
+) -> TransferTable:
     """Each value goes in its home or, if what is there is still needed, in new scratch.
 
     That happens since a schedule has one row for both the input and the output, and since a
     message lands when it is sent, not when its receiver gets round to it.
     """
     values = sorted(values, key=lambda value: (value.time, value.order))
-    needed: dict[Value | None, float] = {}
+    needed: dict[ChunkValue | None, float] = {}
     for value in values:
         needed[value.source] = needed[value.base] = value.time
     needed |= {value: math.inf for value, _ in outputs}
     values = [value for value in values if value in needed or not value.is_staging]
     first_spare = max(chunks, *(value.home + 1 for value in values))
-    spares = Counter[int]()
-    slots: dict[Value, int] = {}
-    tenants: dict[tuple[int, int], Value] = {}
+    spares: Counter[int] = Counter()
+    slots: dict[ChunkValue, int] = {}
+    tenants: dict[tuple[int, int], ChunkValue] = {}
     rows: list[tuple[int, ...]] = []
 
-    def is_free(slot: int, value: Value) -> bool:
+    def is_free(slot: int, value: ChunkValue) -> bool:
         tenant = tenants.get((value.rank, slot))
         return not tenant or (tenant.time < value.time and needed.get(tenant, 0) <= value.time)
 
     for value in values:
-        rank, time, base = value.rank, value.time, value.base
+        rank = value.rank
+        time = value.time
+        base = value.base
         at_home = value.home >= 0 and is_free(value.home, value)
         in_place = base and (base.time == time or is_free(slots[base], value))
         # A sum stays where it is, unless that would cost a copy into the row later.

@@ -6,9 +6,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from meshsim.errors import FormatError, ScheduleError, unknown
-from meshsim.formats.msccl.blocks import Limits, blocks_of, limits_passed, scratch_of
-from meshsim.formats.msccl.moves import Move, moves_of
-from meshsim.formats.msccl.program import NAMES, Block, Buffers, Instruction
+from meshsim.formats.msccl.moves import BufferMove, moves_of
+from meshsim.formats.msccl.program import NAMES, Buffers, Instruction, ThreadBlock
+from meshsim.formats.msccl.thread_blocks import RuntimeLimits, blocks_of, limits_passed, scratch_of
 from meshsim.schedules import Schedule
 from meshsim.support.files import write_atomically
 from meshsim.units import Quantity, parse_size
@@ -16,7 +16,10 @@ from meshsim.units import Quantity, parse_size
 NOT_RUN = "No file that meshsim has written has been run on a GPU."
 
 # From the tighter to the looser: RCCL of 2024, and microsoft/msccl.
-_LIMITS = {"rccl": Limits(steps=64, blocks=64), "msccl": Limits(steps=256, blocks=216)}
+_LIMITS = {
+    "rccl": RuntimeLimits(steps=64, blocks=64),
+    "msccl": RuntimeLimits(steps=256, blocks=216),
+}
 _PROTOCOLS = ("Simple", "LL", "LL128")
 _LONGEST_NAME = 63
 
@@ -85,7 +88,7 @@ def write_msccl(
     for rank, own in enumerate(blocks):
         _add_gpu(algo, rank, own, buffers)
     ElementTree.indent(algo)
-    root = f" Its root is rank {schedule.root}." * (name in ("broadcast", "reduce"))
+    root = f" Its root is rank {schedule.root}." if name in ("broadcast", "reduce") else ""
     # The runtimes' own small parser takes no <?xml?> line.
     text = ElementTree.tostring(algo, "unicode")
     write_atomically(path, f"<!-- Proved by meshsim.{root} {NOT_RUN} -->\n{text}\n")
@@ -105,8 +108,8 @@ def _check(schedule: Schedule, runtime: str | None, protocol: str) -> None:
 
 
 def _within_limits(
-    schedule: Schedule, moves: list[Move], buffers: Buffers, runtime: str | None
-) -> list[list[Block]]:
+    schedule: Schedule, moves: list[BufferMove], buffers: Buffers, runtime: str | None
+) -> list[list[ThreadBlock]]:
     refusals: list[str] = []
     for name in [runtime] if runtime else _LIMITS:
         blocks = blocks_of(moves, buffers, _LIMITS[name])
@@ -128,7 +131,9 @@ def _element(
     return element
 
 
-def _add_gpu(algo: ElementTree.Element, rank: int, blocks: list[Block], buffers: Buffers) -> None:
+def _add_gpu(
+    algo: ElementTree.Element, rank: int, blocks: list[ThreadBlock], buffers: Buffers
+) -> None:
     sizes = {f"{buffer}_chunks": len(buffers.span(buffer, rank)) for buffer in "io"}
     gpu = _element(algo, "gpu", id=rank, **sizes, s_chunks=scratch_of(blocks))
     for block in blocks:

@@ -50,7 +50,8 @@ def to_device_mesh(mesh: Mesh) -> DeviceMesh:
     for name in mesh.axis_names:
         for group in np.vectorize(torch_rank.get)(mesh.groups(name)).tolist():
             made = dist.new_group(group, group_desc=f"mesh_{name}", sort_ranks=False)
-            own += [made] if dist.get_rank() in group else []
+            if dist.get_rank() in group:
+                own.append(made)
     groups = own[0] if len(own) == 1 else own
     return DeviceMesh.from_group(groups, "cpu", ranks.tolist(), mesh_dim_names=mesh.axis_names)
 

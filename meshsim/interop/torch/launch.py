@@ -18,7 +18,7 @@ from meshsim.interop.torch.cuda.session import Session
 from meshsim.interop.torch.internals import distributed as internals
 from meshsim.interop.torch.internals import versions
 from meshsim.interop.torch.modules import OwnModules
-from meshsim.interop.torch.notes import Notes
+from meshsim.interop.torch.notes import RunNotes
 from meshsim.interop.torch.process_state import (
     ProcessState,
     Slot,
@@ -27,7 +27,7 @@ from meshsim.interop.torch.process_state import (
     torchrun_variables,
 )
 from meshsim.interop.torch.processes import PROCESS, Process
-from meshsim.interop.torch.steps import Enough, Steps
+from meshsim.interop.torch.steps import StepLimitReached, Steps
 from meshsim.interop.torch.store import CONNECTIONS, Connections
 from meshsim.runtime.communicator import Communicator, running_communicator
 from meshsim.runtime.endpoint import rank_of
@@ -71,7 +71,7 @@ def spmd_with_torch(
     initialise: bool = True,
     more_state: Callable[[], Iterable[Slot]] = tuple,
     home: dict[str, Any] | None = None,
-    notes: Notes | None = None,
+    notes: RunNotes | None = None,
     **options: Any,
 ) -> list[Result]:
     """`spmd`, where each rank has the state of a process that torchrun started.
@@ -82,7 +82,7 @@ def spmd_with_torch(
     versions.require_known_torch()
     versions.warn_if_untested()
     mesh = mesh_of(mesh_or_size)
-    found = notes or Notes()
+    found = notes or RunNotes()
     steps = None if steps is None else whole_number(steps, "the number of steps", ShardingError)
     session = Session(shapes_only) if _wants_gpu(device, shapes_only) else None
     specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
@@ -152,7 +152,7 @@ def _to_the_end(
         process.initialised_for_it = True
     try:
         result = program(process.comm)
-    except Enough:
+    except StepLimitReached:
         rank_of(process.comm).unwaited.clear()  # it had no chance to wait for them
         return None
     process.finish()

@@ -63,7 +63,7 @@ class OwnModules:
         self._private += _ALWAYS_PRIVATE
         self._installed = installed_folders()
         self._seen = set(sys.modules)
-        self._imported = set[str]()
+        self._imported: set[str] = set()
         self._count = len(sys.modules)
         loaded = {id(m): vars(m) for name, m in list(sys.modules.items()) if self._is_own(name, m)}
         self._loaded = list(loaded.values())

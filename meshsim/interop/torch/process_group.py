@@ -16,10 +16,10 @@ from meshsim.interop.torch.overloads import listed, nested, overloaded
 from meshsim.interop.torch.tensors import add_entries
 from meshsim.interop.torch.timeouts import seconds_of
 from meshsim.interop.torch.work import Work
-from meshsim.runtime.blanks import is_blank
 from meshsim.runtime.communicator import Communicator, communicator_of
+from meshsim.runtime.dataless import is_dataless
 from meshsim.runtime.endpoint import group_of, rank_of, require_alive
-from meshsim.runtime.terms import Array
+from meshsim.runtime.signatures import Array
 
 __tracebackhide__ = True
 
@@ -47,11 +47,11 @@ def reduction_of(op: Any) -> str:
 def _scaled(arrays: list[Array], options: Any) -> tuple[list[Array], str]:
     """What to reduce, and how."""
     if (factor := internals.premultiplier(options.reduceOp)) != 1:
-        arrays = [x if is_blank(x) else (x * factor).astype(x.dtype) for x in arrays]
+        arrays = [x if is_dataless(x) else (x * factor).astype(x.dtype) for x in arrays]
     return arrays, reduction_of(options.reduceOp)
 
 
-def _terms(x: Array, options: Any) -> tuple[Array, str]:
+def _scaled_one(x: Array, options: Any) -> tuple[Array, str]:
     (scaled,), op = _scaled([x], options)
     return scaled, op
 
@@ -79,7 +79,7 @@ class Backend:
         self.backend = BACKEND
         self.takes_host_tensors = True
         self.seconds: float | None = None  # the timeout, if the program chose one
-        self.splits = Counter[tuple[int, ...]]()
+        self.splits: Counter[tuple[int, ...]] = Counter()
         self.calls_made = 0
 
     def twin(self, purpose: str) -> Communicator:
@@ -98,15 +98,18 @@ class Backend:
                 "that are on a GPU. Move it there, or use a group with backend='gloo'."
             )
         gpu.accelerator.blocks_host = work.has_host_tensors or not work.has_tensors
-        for tensor in work.outputs if gpu.shapes_only and self.comm.world_size > 1 else ():
-            tagged(storage_behind(tensor)).is_guessed |= tensor.is_floating_point() or not copies
+        if gpu.shapes_only and self.comm.world_size > 1:
+            for tensor in work.outputs:
+                tagged(storage_behind(tensor)).is_guessed |= (
+                    tensor.is_floating_point() or not copies
+                )
 
     def _run(
         self, work: Work, opts: Any, calls: Iterable[Callable[..., Any]], copies: bool = False
     ) -> Work:
         """A call that torch will wait for at once blocks here, and so needs no snapshot."""
         comm = self.comm
-        self.calls_made = self.calls_made + 1
+        self.calls_made += 1
         if gpu := GPU.get(None):
             self._prepare(gpu, work, copies)
             # In "cpu:gloo,cuda:nccl", each backend has an order of calls of its own.
@@ -152,13 +155,13 @@ class Backend:
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
         work = Work(tensors)
         arrays = [work.array(tensor) for tensor in tensors]
-        calls = [_call("all_reduce", *_terms(x, opts), out=x) for x in arrays]
+        calls = [_call("all_reduce", *_scaled_one(x, opts), out=x) for x in arrays]
         return self._run(work, opts, calls)
 
     @overloaded("ReduceOptions", 1, "root", "op")
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         work = Work(tensors := listed(tensors))
-        x, op = _terms(out := work.array(_only(tensors)), opts)
+        x, op = _scaled_one(out := work.array(_only(tensors)), opts)
         return self._run(work, opts, [_call("reduce", x, opts.rootRank, op, out=out)])
 
     @overloaded("BroadcastOptions", 1, "root")
@@ -239,7 +242,8 @@ class Backend:
     @overloaded("AllToAllOptions", 2)
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         work = Work(outputs)
-        pieces, out = list(map(work.flat, inputs)), list(map(work.room, outputs))
+        pieces = list(map(work.flat, inputs))
+        out = list(map(work.room, outputs))
         return self._run(work, opts, [_call("all_to_all", pieces, out=out)])
 
     @overloaded("AllToAllOptions", 4)

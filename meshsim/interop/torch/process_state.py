@@ -115,14 +115,17 @@ def restored(states: Sequence[ProcessState]) -> Iterator[None]:
         torch.set_num_threads(threads)
         # Setting a variable also wrote it to the real environment, which child processes inherit.
         for name in {os.fsdecode(key) for state in states for key in state.slots[0].value}:
-            os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)
 
 
 def torchrun_variables(mesh: Mesh) -> list[dict[str, str]]:
     """By rank, the environment that torchrun would give it. Nothing listens at the address."""
     nodes = codes_of(network_of(mesh.topology).host[mesh.ranks].tolist())[0].tolist()
     sizes = Counter(nodes)
-    seen = Counter[int]()
+    seen: Counter[int] = Counter()
     variables = []
     for rank, node in enumerate(nodes):
         given = {

@@ -35,7 +35,8 @@ from meshsim.support.call_sites import CallSite, call_site
 
 __tracebackhide__ = True
 
-_initialise, _get_backend = dist.init_process_group, dist.get_backend
+_initialise = dist.init_process_group
+_get_backend = dist.get_backend
 _monitored_barrier: Callable[..., None] = dist.monitored_barrier
 
 
@@ -56,7 +57,7 @@ class Process:
         self.initialised_for_it = False
         self.backend: str | None = None  # what it asked for, if anything
         self.looked_for_a_gpu: CallSite | None = None
-        self._groups_made = Counter[tuple[str, tuple[int, ...]]]()
+        self._groups_made: Counter[tuple[str, tuple[int, ...]]] = Counter()
 
     def new_group(
         self, name: str, ranks: Sequence[int], description: str, backend: str, timeout: timedelta
@@ -81,10 +82,8 @@ class Process:
     def name_backend(self, group: ProcessGroup, asked: str | None) -> None:
         if self.has_gpu:
             group.backend = str(asked or "nccl").lower()
-            group.takes_host_tensors = not self.backend or group.backend not in (
-                "nccl",
-                "cuda:nccl",
-            )
+            is_only_nccl = group.backend in ("nccl", "cuda:nccl")
+            group.takes_host_tensors = not (self.backend and is_only_nccl)
         else:
             group.backend = NameOnCpu(str(asked) if "gloo" in str(asked) else BACKEND)
 

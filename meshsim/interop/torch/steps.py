@@ -8,7 +8,7 @@ from meshsim.runtime.accelerators import MARK
 from meshsim.workloads.steps import STEP_END
 
 
-class Enough(BaseException):
+class StepLimitReached(BaseException):
     """Unwinds a rank that has made its steps. `except Exception` does not catch it."""
 
 
@@ -33,7 +33,9 @@ class Steps:
             return
         if id(optimizer) in self._stepped or not self.count:
             self._in_a_step = len(self._stepped) or 1
-            self.count, self._stepped, self._mark = self.count + 1, set(), None
+            self.count += 1
+            self._stepped = set()
+            self._mark = None
         self._stepped.add(id(optimizer))
         if gpu := GPU.get(None):
             accelerator = gpu.accelerator
@@ -44,4 +46,4 @@ class Steps:
                 accelerator.rewrite(self._mark, MARK)
             self._mark = accelerator.mark(accelerator.stream, STEP_END)
         if self._limit and (self.count, len(self._stepped)) >= (self._limit, self._in_a_step):
-            raise Enough
+            raise StepLimitReached

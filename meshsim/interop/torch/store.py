@@ -21,7 +21,7 @@ from meshsim.interop.torch.timeouts import (
     seconds_of,
 )
 from meshsim.runtime.ranks import Call, Rank
-from meshsim.runtime.terms import Terms
+from meshsim.runtime.signatures import Signature
 from meshsim.runtime.turns import OWN
 
 __tracebackhide__ = True
@@ -100,7 +100,7 @@ def _rank(store: Any) -> Rank | None:
 
 
 def _call(rank: Rank, action: str) -> Call:
-    return Call(rank, rank.world, rank.number, Terms(f"store.{action}"), rank.begin_call())
+    return Call(rank, rank.world, rank.number, Signature(f"store.{action}"), rank.begin_call())
 
 
 def _block(

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from meshsim.errors import MeshsimError, ShardingError
-from meshsim.interop.torch.cuda.gpus import GPU, block_of
+from meshsim.interop.torch.cuda.gpus import GPU, tag_of_tensor
 from meshsim.interop.torch.internals.dispatch import real_device
-from meshsim.runtime.blanks import blank
-from meshsim.runtime.terms import Array
+from meshsim.runtime.dataless import dataless
+from meshsim.runtime.signatures import Array
 from meshsim.support.memory import native_dtype
 
 
@@ -28,7 +28,8 @@ class _Memory:
     """`Tensor.numpy()` has no bfloat16, and would pin the storage, which FSDP needs to resize."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.storage, size = tensor.untyped_storage(), tensor.element_size()
+        self.storage = tensor.untyped_storage()
+        size = tensor.element_size()
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
@@ -62,8 +63,8 @@ def array_of(tensor: torch.Tensor) -> Array:
             f"this {type(tensor).__name__} on {tensor.device} has no data of its own on the CPU. "
             "For a DTensor, pass to_local(); for an asynchronous result, wait() first."
         )
-    if (block := block_of(tensor)) and block.is_blank:
-        return blank(tensor.shape, _dtype_of(tensor.dtype))
+    if (tag := tag_of_tensor(tensor)) and tag.is_dataless:
+        return dataless(tensor.shape, _dtype_of(tensor.dtype))
     return np.asarray(_Memory(tensor)).view(_dtype_of(tensor.dtype))
 
 

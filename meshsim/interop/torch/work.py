@@ -15,7 +15,7 @@ from meshsim.interop.torch.tensors import array_of
 from meshsim.interop.torch.timeouts import CallTimeoutError, milliseconds, seconds_of
 from meshsim.runtime import diagnosis
 from meshsim.runtime.requests import Request, block_for, call_of, finish_early, withdraw
-from meshsim.runtime.terms import Array
+from meshsim.runtime.signatures import Array
 from meshsim.support.call_sites import call_site
 
 __tracebackhide__ = True
@@ -35,16 +35,17 @@ class Work(dist.Work):
         self._sender: int | None = None
         self.seconds: float | None = None  # the timeout of its group, or of its call
         self._failure: CallTimeoutError | None = None
-        self.has_tensors = self.has_host_tensors = False
+        self.has_tensors = False
+        self.has_host_tensors = False
 
     def array(self, tensor: torch.Tensor) -> Array:
         array = array_of(tensor := internals.settled(tensor))
         storage = tensor.untyped_storage()
         self._storages.append((storage, storage.data_ptr()))
-        if block := tag_of(storage):
-            count_write(block)
+        if tag := tag_of(storage):
+            count_write(tag)
         self.has_tensors = True
-        self.has_host_tensors |= not block or (block.place == HOST and not block.is_loose)
+        self.has_host_tensors |= not tag or (tag.place == HOST and not tag.is_loose)
         return array
 
     def flat(self, tensor: torch.Tensor) -> Array:
@@ -96,12 +97,14 @@ class Work(dist.Work):
     def _await(self, patience: float | None) -> None:
         """As in gloo, a collective outlives a `wait(timeout)`. All else that times out is over."""
         seconds = min(filter(None, (patience, self.seconds)), default=None)
-        for request in self.requests if seconds and not self._failure else ():
+        if self._failure:
+            raise self._failure
+        for request in self.requests:
             if seconds and (stall := block_for(request, seconds)) is not None:
                 is_message = call_of(request).number is None
                 if seconds == patience and not is_message:
                     raise CallTimeoutError(f"Operation timed out!\n{stall}")
-                verb = "send" if call_of(request).terms.operation == "send" else "recv"
+                verb = "send" if call_of(request).signature.operation == "send" else "recv"
                 self._failure = CallTimeoutError(
                     f"Timed out waiting {milliseconds(seconds)}ms for {verb} operation to "
                     f"complete\n{stall}"
@@ -109,9 +112,7 @@ class Work(dist.Work):
                 for each in self.requests:
                     withdraw(each)
                 self.requests = []
-                break
-        if self._failure:
-            raise self._failure
+                raise self._failure
 
     def _finish(self, finish: Callable[[Request], Any], patience: float | None = None) -> list[Any]:
         self._require_storage()

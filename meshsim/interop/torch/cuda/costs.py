@@ -84,10 +84,12 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def traffic(op: Operator, named: Named, result: Any) -> tuple[list[int], int]:
     """The bytes that are read of each tensor among the arguments, and those that are written."""
-    schema, stem = schema_of(op), _stem(op)
-    changed = [schema.arguments[0]] if stem.startswith("fused_adam") else []
+    schema = schema_of(op)
+    stem = _stem(op)
     # A fused optimizer declares that it writes the gradients, but does so only to unscale them.
-    changed = [name for name in schema.written if not (changed and name == "grads")]
+    changed = [
+        name for name in schema.written if name != "grads" or not stem.startswith("fused_adam")
+    ]
     outputs = tensors_in([named.get(name) for name in changed] or result)
     written = sum(map(nbytes, outputs))
     reads = []
@@ -130,8 +132,7 @@ def _grouped_product(named: Named, result: Tensor) -> list[Kernel]:
     b = named["mat2"]
     offsets = named.get("offs")
     groups = len(a if offsets is None else offsets)
-    m = a.shape[-2]
-    k = a.shape[-1]
+    m, k = a.shape[-2:]
     n = b.shape[-1]
     if a.ndim == b.ndim == 2:
         k = -(-k // groups)
@@ -142,7 +143,8 @@ def _grouped_product(named: Named, result: Tensor) -> list[Kernel]:
 
 def _convolution(named: Named, result: Any) -> list[Kernel]:
     """As the product that it is equivalent to: a row for each position, and a column a filter."""
-    weight, groups = named["weight"], named["groups"]
+    weight = named["weight"]
+    groups = named["groups"]
     image = named["input"] if named["transposed"] else named.get("grad_output", result)
     m = image.numel() // image.shape[1]
     n = len(weight) // groups
@@ -155,7 +157,8 @@ def _convolution(named: Named, result: Any) -> list[Kernel]:
 
 
 def _attention(portable: bool, named: Named, result: Any) -> list[Kernel]:
-    (batch, heads, seq, width), (_, kv_heads, kv_seq, _) = named["query"].shape, named["key"].shape
+    batch, heads, seq, width = named["query"].shape
+    _, kv_heads, kv_seq, _ = named["key"].shape
     causal = bool(named.get("is_causal"))
     dtype = _dtype(named["query"], False)
     shape = batch, heads, seq, width, kv_heads, kv_seq
@@ -188,7 +191,8 @@ def work(kernels: Sequence[Kernel], name: str) -> LocalAction:
 
 def work_of(op: Operator, named: Named, result: Any) -> LocalAction | None:
     """None if no kernel runs."""
-    schema, stem = schema_of(op), _stem(op)
+    schema = schema_of(op)
+    stem = _stem(op)
     name = schema.name if schema.namespace == "aten" else f"{schema.namespace}::{schema.name}"
     if stem in _ARITHMETIC and schema.namespace == "aten":
         return work(_ARITHMETIC[stem](named, result), name)
@@ -196,4 +200,4 @@ def work_of(op: Operator, named: Named, result: Any) -> LocalAction | None:
     if stem in _UNINITIALISED or not sum(reads) + written:
         return None
     has_model = is_fusible(op) or stem in _STREAMING or "foreach" in schema.name
-    return work([MemoryBound(sum(reads) + written)], name + NO_MODEL * (not has_model))
+    return work([MemoryBound(sum(reads) + written)], name if has_model else name + NO_MODEL)

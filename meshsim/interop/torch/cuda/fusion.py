@@ -12,7 +12,7 @@ from types import FrameType
 
 from meshsim.compute import MemoryBound
 from meshsim.interop.torch.cuda import costs
-from meshsim.interop.torch.cuda.gpus import Block
+from meshsim.interop.torch.cuda.gpus import StorageTag
 from meshsim.interop.torch.internals import dispatch
 from meshsim.runtime.accelerators import Accelerator
 
@@ -21,8 +21,8 @@ class _Chain:
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self.place = accelerator.launch(costs.work([], "fused"))
-        self.known: weakref.WeakKeyDictionary[Block, int] = weakref.WeakKeyDictionary()
-        self.made: weakref.WeakSet[Block] = weakref.WeakSet()
+        self.known: weakref.WeakKeyDictionary[StorageTag, int] = weakref.WeakKeyDictionary()
+        self.made: weakref.WeakSet[StorageTag] = weakref.WeakSet()
         self.nbytes = 0
         self.last: dict[int, int] = {}  # the bytes of its last results, until they are counted
 
@@ -70,32 +70,32 @@ class Fusion:
 
     def extend(
         self,
-        reads: Sequence[tuple[Block, int]],
-        writes: Sequence[tuple[Block, int]],
+        reads: Sequence[tuple[StorageTag, int]],
+        writes: Sequence[tuple[StorageTag, int]],
         in_place: bool,
     ) -> None:
         chain = self._chain
         if not chain or not self._accelerator.is_latest(chain.place):
             chain = self._chain = _Chain(self._accelerator)
         moved = 0
-        for block, nbytes in reads:
-            if block not in chain.made:
-                count_write(block)
-                moved += max(nbytes - chain.known.get(block, 0), 0)
-                chain.known[block] = max(nbytes, chain.known.get(block, 0))
+        for tag, nbytes in reads:
+            if tag not in chain.made:
+                count_write(tag)
+                moved += max(nbytes - chain.known.get(tag, 0), 0)
+                chain.known[tag] = max(nbytes, chain.known.get(tag, 0))
         chain.last = {}
-        for block, nbytes in writes:
-            if in_place and block not in chain.made:
+        for tag, nbytes in writes:
+            if in_place and tag not in chain.made:
                 moved += nbytes
-            elif not in_place or block.unwritten:
-                chain.last[id(block)] = nbytes
-                block.unwritten = partial(chain.add, nbytes, id(block))
-            chain.made.add(block)
+            elif not in_place or tag.unwritten:
+                chain.last[id(tag)] = nbytes
+                tag.unwritten = partial(chain.add, nbytes, id(tag))
+            chain.made.add(tag)
         chain.add(moved)
 
 
-def count_write(block: Block) -> None:
-    """Something reads a block from memory, so a chain that made it has to write it there."""
-    if write := block.unwritten:
-        block.unwritten = None
+def count_write(tag: StorageTag) -> None:
+    """Something reads a storage from memory, so a chain that made it has to write it there."""
+    if write := tag.unwritten:
+        tag.unwritten = None
         write()

@@ -16,7 +16,7 @@ from meshsim.interop.torch.internals import dispatch
 from meshsim.models.software import Software
 from meshsim.runtime.accelerators import Accelerator
 from meshsim.runtime.allocators import CachingAllocator, Piece, rounded
-from meshsim.runtime.blanks import blank
+from meshsim.runtime.dataless import dataless
 from meshsim.support.call_sites import PACKAGE, CallSite, call_site
 from meshsim.topology import DeviceType
 
@@ -26,7 +26,7 @@ HOST_TIME = float(Software().host_time)  # to issue one kernel, as for the train
 
 _UNLISTED_MEMORY = 80 * 2**30  # scripts divide by it, so a device that lists none needs a figure
 _BYTE = np.dtype(np.uint8)
-_blanks_made = itertools.count(1)
+_addresses_made = itertools.count(1)
 
 
 class Holding(NamedTuple):
@@ -59,7 +59,8 @@ class Gpu:
         self.index = 0  # of the current device
         self.destination: int | None = None  # where the call that is running puts what it makes
         self.last_place = HOST
-        self.peak = self.streams_made = 0
+        self.peak = 0
+        self.streams_made = 0
         self.garbage: list[Holding] = []  # freed by the collector, and not yet logged
         self.casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # autocast's, of weights
 
@@ -129,12 +130,12 @@ def current_gpu() -> Gpu:
     return gpu
 
 
-class Block:
+class StorageTag:
     """The tag of a storage. One with no tag is on the host, and has its true values.
 
     is_loose: torch made it in C++, where it does not say for which device. It goes along with
         whatever it is first used with.
-    is_blank: it has no memory. is_guessed: its values, if it has any, stem from placeholders.
+    is_dataless: it has no memory. is_guessed: its values, if it has any, stem from placeholders.
     """
 
     # When Python collects garbage is chance, so what it frees is logged at a fixed point instead.
@@ -144,7 +145,10 @@ class Block:
         self.place = HOST
         self.name = ""
         self.held: Holding | None = None
-        self.is_loose = self.is_blank = self.is_guessed = self.is_pinned = False
+        self.is_loose = False
+        self.is_dataless = False
+        self.is_guessed = False
+        self.is_pinned = False
         self.owner: Gpu | None = None
         self.unwritten: Callable[[], None] | None = None  # of a result inside a fused kernel
 
@@ -171,15 +175,15 @@ class Block:
                 self.owner.release(self.held)
 
 
-def tag_of(storage: Any) -> Block | None:
-    block: Block | None = storage.__dict__.get("meshsim")
-    return block
+def tag_of(storage: Any) -> StorageTag | None:
+    tag: StorageTag | None = storage.__dict__.get("meshsim")
+    return tag
 
 
-def tagged(storage: Any) -> Block:
-    if (block := tag_of(storage)) is None:
-        block = storage.meshsim = Block()
-    return block
+def tagged(storage: Any) -> StorageTag:
+    if (tag := tag_of(storage)) is None:
+        tag = storage.meshsim = StorageTag()
+    return tag
 
 
 def storage_behind(tensor: torch.Tensor) -> Any:
@@ -189,30 +193,30 @@ def storage_behind(tensor: torch.Tensor) -> Any:
         return dispatch.storage_of(tensor)
 
 
-def block_of(tensor: torch.Tensor) -> Block | None:
+def tag_of_tensor(tensor: torch.Tensor) -> StorageTag | None:
     return tag_of(storage_behind(tensor))
 
 
 def place_of(tensor: torch.Tensor) -> int:
-    block = block_of(tensor)
-    return block.place if block else HOST
+    tag = tag_of_tensor(tensor)
+    return tag.place if tag else HOST
 
 
-def blank_address(nbytes: int) -> int:
+def dataless_address(nbytes: int) -> int:
     """Programs tell storages apart by their addresses, so each gets another."""
-    return int(blank((nbytes,), _BYTE, 64 * next(_blanks_made)).ctypes.data) if nbytes else 0
+    return int(dataless((nbytes,), _BYTE, 64 * next(_addresses_made)).ctypes.data) if nbytes else 0
 
 
 def resize(storage: Any, nbytes: int) -> Any:
     """`UntypedStorage.resize_`, by which FSDP takes memory and gives it back."""
-    block = tag_of(storage)
+    tag = tag_of(storage)
     gpu = GPU.get(None)
-    if block and block.place != HOST and gpu and gpu.shapes_only and not storage.nbytes():
-        block.is_blank = block.is_guessed = True
-    if block and block.is_blank:
-        dispatch.repoint(storage, blank_address(nbytes), nbytes)
+    if tag and tag.place != HOST and gpu and gpu.shapes_only and not storage.nbytes():
+        tag.is_dataless = tag.is_guessed = True
+    if tag and tag.is_dataless:
+        dispatch.repoint(storage, dataless_address(nbytes), nbytes)
     else:
         dispatch.resize_storage(storage, nbytes)
-    if block:
-        block.resize(nbytes)
+    if tag:
+        tag.resize(nbytes)
     return storage

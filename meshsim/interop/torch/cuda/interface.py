@@ -91,7 +91,8 @@ def _memory_stats(device: Any = None) -> dict[str, int]:
 
 def _reset_peak(device: Any = None) -> None:
     gpu = current_gpu()
-    gpu.peak, gpu.allocator.peak = gpu.accelerator.allocated, gpu.allocator.reserved
+    gpu.peak = gpu.accelerator.allocated
+    gpu.allocator.peak = gpu.allocator.reserved
 
 
 def _memory_info(device: Any = None) -> tuple[int, int]:
@@ -201,7 +202,8 @@ def installed() -> Iterator[None]:
     def profile_the_host(*args: Any, **kwargs: Any) -> None:
         start_profile(*args, **kwargs | {"use_device": None, "use_cpu": True})
 
-    gpu, accelerator = torch.cuda, torch.accelerator
+    gpu = torch.cuda
+    accelerator = torch.accelerator
     modules = gpu, gpu.memory, gpu.random, gpu.graphs, accelerator, accelerator.memory
     functions: list[tuple[Any, str, Callable[..., Any]]]
     functions = [(m, name, f) for m in modules for name, f in _FUNCTIONS.items() if name in vars(m)]

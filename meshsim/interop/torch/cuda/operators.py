@@ -12,7 +12,7 @@ from torch import Tensor
 from meshsim.compute import MemoryBound
 from meshsim.interop.torch.cuda import costs, kernels, shapes
 from meshsim.interop.torch.cuda.fusion import Fusion, count_write
-from meshsim.interop.torch.cuda.gpus import HOST, Gpu, block_of, resize, storage_behind, tagged
+from meshsim.interop.torch.cuda.gpus import HOST, Gpu, resize, storage_behind, tag_of_tensor, tagged
 from meshsim.interop.torch.cuda.placement import COPIES, Operand, common_place
 from meshsim.interop.torch.cuda.unavailable import NeedsGpu, needs_gpu
 from meshsim.interop.torch.internals import dispatch
@@ -55,7 +55,7 @@ def _treatment(op: Operator) -> Treatment:
 
 
 @dataclass
-class Plan:
+class OperatorFacts:
     """What is known of one operator on one set of shapes. All the ranks of a run share it."""
 
     outlined: list[Any] = field(default_factory=list)  # its result, once that has been predicted
@@ -73,18 +73,20 @@ def _signature(value: Any) -> object:
 
 def _operands(named: dict[str, Any]) -> list[Operand]:
     return [
-        Operand(name, each, block_of(each))
+        Operand(name, each, tag_of_tensor(each))
         for name, value in named.items()
         for each in (value if isinstance(value, list | tuple) else (value,))
         if isinstance(each, Tensor)
     ]
 
 
-class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
-    def __init__(self, gpu: Gpu, plans: dict[Hashable, Plan]) -> None:
+class OperatorObserver(dispatch.Observer):  # type: ignore[no-untyped-call]
+    """torch calls it in place of each operator that one thread of a rank runs."""
+
+    def __init__(self, gpu: Gpu, facts: dict[Hashable, OperatorFacts]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.gpu = gpu
-        self.plans = plans
+        self.facts = facts
         self.fusion = Fusion(gpu.accelerator)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,7 +122,7 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
                 return op(*args, **kwargs)
             operands = []  # it takes only a shape from them, as `to_empty` does
         source = common_place(gpu, schema, operands) if operands else gpu.last_place
-        is_loose = all(each.block and each.block.is_loose for each in operands)
+        is_loose = all(each.tag and each.tag.is_loose for each in operands)
         if place is None and not operands and kwargs.get("pin_memory") is False:
             place = HOST  # only Python passes that, here by a name imported before the run
         if place is None or "device" not in schema.arguments:
@@ -136,16 +138,16 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
             return op(*args, **kwargs)
 
         key = op, _signature(args), *kwargs, _signature([*kwargs.values()]), costs.uses_tf32()
-        plan = self.plans.get(key) or self.plans.setdefault(key, Plan())
+        known = self.facts.get(key) or self.facts.setdefault(key, OperatorFacts())
         if gpu.shapes_only:
-            result = self._without_data(op, args, kwargs, place, plan, named, operands)
+            result = self._without_data(op, args, kwargs, place, known, named, operands)
         else:
             result = self._with_data(op, args, kwargs, place)
         made = self._tag(schema, operands, result, place, is_loose)
         if uses_gpu and gpu.is_recording:
-            if not plan.work or torch.Tag.dynamic_output_shape in op.tags:
-                plan.work[:] = [costs.work_of(op, named, result)]
-            self._log(op, named, operands, result, made, place, plan.work[0])
+            if not known.work or torch.Tag.dynamic_output_shape in op.tags:
+                known.work[:] = [costs.work_of(op, named, result)]
+            self._log(op, named, operands, result, made, place, known.work[0])
         return result
 
     def _with_data(self, op: Operator, args: Any, kwargs: Any, place: int) -> Any:
@@ -167,26 +169,26 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
         args: Any,
         kwargs: Any,
         place: int,
-        plan: Plan,
+        known: OperatorFacts,
         named: dict[str, Any],
         operands: Sequence[Operand],
     ) -> Any:
         gpu = self.gpu
         schema = schema_of(op)
-        has_data = not any(each.block and each.block.is_blank for each in operands)
+        has_data = not any(each.tag and each.tag.is_dataless for each in operands)
         if torch.Tag.data_dependent_output in op.tags:
-            if any(each.block and each.block.is_guessed for each in operands):
+            if any(each.tag and each.tag.is_guessed for each in operands):
                 gpu.note_guess()
             return op(*args, **kwargs) if has_data else shapes.placeholder(op, args[0].dtype)
         if has_data and place == HOST and operands and "size" not in schema.arguments:
             return op(*args, **kwargs)
-        if not plan.outlined:
+        if not known.outlined:
             needs_none = schema.written and not schema.returned  # as an optimizer's kernels
-            plan.outlined.append(None if needs_none else shapes.predicted(op, args, kwargs))
-        outlined = plan.outlined[0]
+            known.outlined.append(None if needs_none else shapes.predicted(op, args, kwargs))
+        outlined = known.outlined[0]
         if outlined is NotImplemented:
             deciding = operands[1:] if schema.name in ("index", "masked_select") else operands
-            if any(each.block and each.block.is_guessed for each in deciding):
+            if any(each.tag and each.tag.is_guessed for each in deciding):
                 gpu.note_guess()
             result = shapes.on_placeholders(op, args, kwargs)
             if has_data:
@@ -213,12 +215,12 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
                 continue
             results.append(target := named[name])
             if isinstance(target, Tensor) and target.shape != outline.shape:
-                block = tagged(storage := dispatch.storage_of(target))
+                tag = tagged(storage := dispatch.storage_of(target))
                 if outline.nbytes > storage.nbytes():
-                    block.is_blank = block.is_guessed = True
+                    tag.is_dataless = tag.is_guessed = True
                     resize(storage, outline.nbytes)
                 torch.ops.aten.as_strided_(target, outline.shape, outline.strides)
-        if schema.name == "copy_" and not tagged(dispatch.storage_of(args[0])).is_blank:
+        if schema.name == "copy_" and not tagged(dispatch.storage_of(args[0])).is_dataless:
             args[0].fill_(shapes.placeholder(op, args[0].dtype))
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
@@ -226,20 +228,21 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
         self, schema: Schema, operands: Sequence[Operand], result: Any, place: int, is_loose: bool
     ) -> list[Tensor]:
         """Put what it made on its device, and return that."""
-        is_guessed = any(each.block and each.block.is_guessed for each in operands)
+        is_guessed = any(each.tag and each.tag.is_guessed for each in operands)
         is_guessed &= not schema.name.startswith("new_") and not schema.name.endswith("_like")
-        for name, tensor, block in operands if schema.written else ():
-            if name in schema.written and (block or is_guessed):
-                block = block or tagged(storage_behind(tensor))
-                block.is_guessed |= is_guessed
-                block.resize(storage_behind(tensor).nbytes())
+        for name, tensor, tag in operands:
+            if name in schema.written and (tag or is_guessed):
+                tag = tag or tagged(storage_behind(tensor))
+                tag.is_guessed |= is_guessed
+                tag.resize(storage_behind(tensor).nbytes())
         made = [result] if isinstance(result, Tensor) else costs.tensors_in(result)
         given = {id(storage_behind(each.tensor)) for each in operands} if made else ()
         for tensor in made:
             if id(storage := storage_behind(tensor)) not in given:
-                block = tagged(storage)
-                block.move(self.gpu, place, storage.nbytes(), schema.name)
-                block.is_loose, block.is_guessed = is_loose, block.is_guessed or is_guessed
+                tag = tagged(storage)
+                tag.move(self.gpu, place, storage.nbytes(), schema.name)
+                tag.is_loose = is_loose
+                tag.is_guessed = tag.is_guessed or is_guessed
         return made
 
     def _log(
@@ -260,12 +263,12 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
         if work and not crosses and costs.is_fusible(op) and self.fusion.is_compiled():
             reads = zip(operands, costs.traffic(op, named, result)[0], strict=True)
             writes = [(tagged(storage_behind(tensor)), costs.nbytes(tensor)) for tensor in made]
-            taken = [(each.block, nbytes) for each, nbytes in reads if each.block]
+            taken = [(each.tag, nbytes) for each, nbytes in reads if each.tag]
             return self.fusion.extend(taken, writes, bool(schema.written))
         self.fusion.is_compiled()  # so that what its backward does besides is fused
         for each in operands:
-            if each.block and each.block.unwritten:
-                count_write(each.block)
+            if each.tag and each.tag.unwritten:
+                count_write(each.tag)
         if work and crosses:
             name = f"copy {'to' if place == HOST else 'from'} the host{NO_MODEL}"
             work = costs.work([MemoryBound(sum(costs.nbytes(o.tensor) for o in operands))], name)
@@ -273,9 +276,9 @@ class Operators(dispatch.Observer):  # type: ignore[no-untyped-call]
             done = accelerator.launch(work)
             tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
             is_indexed = schema.name == "index" and operands[-1].tensor.dtype != torch.bool
-            if (crosses and not named.get("non_blocking")) or (
-                tags & set(op.tags) and not is_indexed
-            ):
+            is_blocking_copy = crosses and not named.get("non_blocking")
+            needs_values = bool(tags & set(op.tags)) and not is_indexed
+            if is_blocking_copy or needs_values:
                 accelerator.wait(HOST_STREAM, [done])
         return None
 

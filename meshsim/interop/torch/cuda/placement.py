@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from meshsim.interop.torch.cuda.gpus import HOST, Block, Gpu, storage_behind
+from meshsim.interop.torch.cuda.gpus import HOST, Gpu, StorageTag, storage_behind
 from meshsim.interop.torch.internals.dispatch import Schema
 
 # Arguments that may be on the host, although the operator runs on a GPU.
@@ -20,11 +20,11 @@ COPIES = ("copy_", "_foreach_copy_", "_to_copy")
 class Operand(NamedTuple):
     argument: str
     tensor: Tensor
-    block: Block | None
+    tag: StorageTag | None
 
     @property
     def place(self) -> int:
-        return self.block.place if self.block else HOST
+        return self.tag.place if self.tag else HOST
 
 
 def name_of(place: int) -> str:
@@ -34,9 +34,9 @@ def name_of(place: int) -> str:
 def common_place(gpu: Gpu, schema: Schema, operands: Sequence[Operand]) -> int:
     """Loose tensors are moved to where the others are."""
     binding = [each for each in operands if _binds(schema, each)] or operands[:1]
-    if schema.name in COPIES and not any(each.block and each.block.is_loose for each in binding):
+    if schema.name in COPIES and not any(each.tag and each.tag.is_loose for each in binding):
         return operands[0].place
-    firm = [each for each in binding if not (each.block and each.block.is_loose)]
+    firm = [each for each in binding if not (each.tag and each.tag.is_loose)]
     place = (firm or binding)[0].place
     stray = next((each for each in firm if each.place != place), None)
     if stray and schema.name not in COPIES:
@@ -49,11 +49,11 @@ def common_place(gpu: Gpu, schema: Schema, operands: Sequence[Operand]) -> int:
             f"{name_of(place)} and {name_of(stray.place)}! In {schema.name}, "
             f"{' and '.join(described)}. A real GPU refuses this too: move one with .to(device)."
         )
-    for _, tensor, block in binding if firm else ():
-        if block and block.is_loose:
-            block.is_loose = False
-            if block.place != place:
-                block.move(gpu, place, storage_behind(tensor).nbytes(), block.name)
+    for _, tensor, tag in binding:
+        if firm and tag and tag.is_loose:
+            tag.is_loose = False
+            if tag.place != place:
+                tag.move(gpu, place, storage_behind(tensor).nbytes(), tag.name)
     return place
 
 

@@ -11,11 +11,11 @@ from torch import Tensor, UntypedStorage
 
 from meshsim.interop.torch.cuda import gpus
 from meshsim.interop.torch.cuda.costs import tensors_in
-from meshsim.interop.torch.cuda.gpus import GPU, HOST, block_of, current_gpu, place_of, tag_of
+from meshsim.interop.torch.cuda.gpus import GPU, HOST, current_gpu, place_of, tag_of, tag_of_tensor
 from meshsim.interop.torch.cuda.placement import name_of
 from meshsim.interop.torch.internals import dispatch
 from meshsim.interop.torch.patching import all_replaced
-from meshsim.runtime.blanks import PLACEHOLDER
+from meshsim.runtime.dataless import PLACEHOLDER
 
 __tracebackhide__ = True
 
@@ -27,12 +27,12 @@ _repr: Callable[..., str] = Tensor.__repr__
 
 def _read(self: Tensor) -> Tensor:
     """A tensor on the host whose memory can be read, for those calls that do so unseen."""
-    block = block_of(self)
-    if block and block.is_guessed and (gpu := GPU.get(None)):
+    tag = tag_of_tensor(self)
+    if tag and tag.is_guessed and (gpu := GPU.get(None)):
         gpu.note_guess()
-    if block and block.is_blank:
+    if tag and tag.is_dataless:
         with dispatch.unobserved():
-            value = np.array(self.dtype != torch.bool and PLACEHOLDER)
+            value = np.array(False if self.dtype == torch.bool else PLACEHOLDER)
             return torch.from_numpy(value).to(self.dtype).expand(self.shape)
     return self
 
@@ -51,11 +51,11 @@ def _as_list(self: Tensor) -> Any:
 
 
 def _shown(self: Tensor, **options: Any) -> str:
-    if not (gpu := GPU.get(None)) or not (block := block_of(self)):
+    if not (gpu := GPU.get(None)) or not (tag := tag_of_tensor(self)):
         return _repr(self, **options)
     if type(self) in (Tensor, torch.nn.Parameter):
         _read(self.detach().cpu())
-    if block.is_blank:
+    if tag.is_dataless:
         return f"tensor(..., device='{self.device}', size={tuple(self.shape)}, dtype={self.dtype})"
     with gpu.unrecorded():
         return _repr(self, **options)
@@ -71,8 +71,8 @@ def _storage_to(self: Any, *, device: Any, non_blocking: bool = False) -> Any:
 
 def _saved(obj: Any, file: Any, *args: Any, **kwargs: Any) -> None:
     """A checkpoint with no values never replaces a file, and takes no room on the disk."""
-    blocks = [block for tensor in tensors_in(obj) if (block := block_of(tensor))]
-    if not any(block.is_blank for block in blocks) or not isinstance(file, str | os.PathLike):
+    tags = [tag for tensor in tensors_in(obj) if (tag := tag_of_tensor(tensor))]
+    if not any(tag.is_dataless for tag in tags) or not isinstance(file, str | os.PathLike):
         return _save(obj, file, *args, **kwargs)
     current_gpu().note_guess()
     if not os.path.exists(file):
@@ -83,12 +83,12 @@ def _saved(obj: Any, file: Any, *args: Any, **kwargs: Any) -> None:
 
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
-    tag: Callable[[Any], str] = torch.serialization.location_tag
+    real_location: Callable[[Any], str] = torch.serialization.location_tag
     clone: Callable[[Any], Any] = UntypedStorage.clone
 
     def location(storage: Any) -> str:
-        block = tag_of(storage.untyped())
-        return name_of(block.place) if block else tag(storage)
+        tag = tag_of(storage.untyped())
+        return name_of(tag.place) if tag else real_location(storage)
 
     def cloned(self: Any) -> Any:
         return _bytes_of(self).clone().untyped_storage() if tag_of(self) else clone(self)

@@ -20,8 +20,8 @@ from meshsim.interop.torch.cuda import (
     tensors,
     unavailable,
 )
-from meshsim.interop.torch.cuda.gpus import GPU, HOST_TIME, Block, Gpu, current_gpu
-from meshsim.interop.torch.cuda.operators import Operators, Plan
+from meshsim.interop.torch.cuda.gpus import GPU, HOST_TIME, Gpu, StorageTag, current_gpu
+from meshsim.interop.torch.cuda.operators import OperatorFacts, OperatorObserver
 from meshsim.interop.torch.internals import cuda, dispatch
 from meshsim.interop.torch.patching import replaced
 from meshsim.runtime.accelerators import Accelerator
@@ -30,7 +30,7 @@ from meshsim.support.call_sites import CallSite
 
 __tracebackhide__ = True
 
-_OPERATORS: ContextVar[Operators] = ContextVar("operators")
+_OPERATORS: ContextVar[OperatorObserver] = ContextVar("operators")
 # These modules remember whether there is a GPU, for as long as the process lives.
 _REMEMBER = ("transformers.utils.import_utils", "accelerate.utils.imports")
 
@@ -40,7 +40,7 @@ class Session:
 
     def __init__(self, shapes_only: bool) -> None:
         self.guesses = Counter[CallSite]() if shapes_only else None
-        self._plans: dict[Hashable, Plan] = {}
+        self._facts: dict[Hashable, OperatorFacts] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -65,7 +65,8 @@ class Session:
         kind = mesh.topology.device_type(mesh.ranks[rank.number])
         seed = 2**32 + 2**30 + rank.number  # apart from the host's, as in a new process
         gpu = Gpu(kind, gpus_on_its_node, seed, rank.libraries, self.guesses)
-        rank.log, rank.streams = gpu.accelerator.log, gpu.accelerator.note
+        rank.log = gpu.accelerator.log
+        rank.streams = gpu.accelerator.note
         rank.thread_setups.append(lambda: self._using(_unrecorded(gpu)))
         try:
             with self._using(gpu):
@@ -76,7 +77,7 @@ class Session:
     @contextlib.contextmanager
     def _using(self, gpu: Gpu) -> Iterator[None]:
         GPU.set(gpu)
-        _OPERATORS.set(operators := Operators(gpu, self._plans))
+        _OPERATORS.set(operators := OperatorObserver(gpu, self._facts))
         with operators, dispatch.with_cuda_autocast():
             yield
 
@@ -97,7 +98,7 @@ def _notice_compiled_call(frame: FrameType, is_compiled: bool | None) -> None:
 
 
 def _note_collection(phase: str, details: object) -> None:
-    Block.is_collecting = phase == "start"
+    StorageTag.is_collecting = phase == "start"
 
 
 def _collector(collect: Callable[[int], int]) -> Callable[..., int]:

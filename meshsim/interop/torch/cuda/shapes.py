@@ -1,7 +1,7 @@
 """Running an operator with no data: its results get their shapes, and values only if that is cheap.
 
 Small tensors keep real memory, so that sizes, indices and losses can be computed with. Where they
-depend on a blank, they start from a placeholder, and are marked as guessed.
+depend on a dataless tensor, they start from a placeholder, and are marked as guessed.
 """
 
 import math
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshsim.interop.torch.cuda.gpus import HOST, blank_address, block_of, tagged
+from meshsim.interop.torch.cuda.gpus import HOST, dataless_address, tag_of_tensor, tagged
 from meshsim.interop.torch.internals import dispatch
 from meshsim.interop.torch.internals.dispatch import Operator, schema_of, tree_map_only
-from meshsim.runtime.blanks import PLACEHOLDER
+from meshsim.runtime.dataless import PLACEHOLDER
 
 _FEW = 16  # a tensor of so many elements always has values
 _MOST_INTEGER_BYTES = 2**23  # on a GPU: token ids, positions, masks and routing tables
@@ -23,7 +23,7 @@ _TRUE_BY_DEFAULT = ("all", "equal", "allclose", "isfinite")
 _CHOICES = ("topk", "sort", "argmax", "argmin", "max", "min", "multinomial")
 
 
-class Outline(NamedTuple):
+class TensorOutline(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -44,8 +44,8 @@ class Outline(NamedTuple):
         return is_few or (not self.is_float and self.nbytes <= _MOST_INTEGER_BYTES)
 
 
-def outline_of(tensor: Tensor) -> Outline:
-    return Outline(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+def outline_of(tensor: Tensor) -> TensorOutline:
+    return TensorOutline(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
 def outlined(result: Any) -> Any:
@@ -55,8 +55,8 @@ def outlined(result: Any) -> Any:
     return outline_of(result) if isinstance(result, Tensor) else result
 
 
-def outlines_in(result: Any) -> list[Outline]:
-    if isinstance(result, Outline):
+def outlines_in(result: Any) -> list[TensorOutline]:
+    if isinstance(result, TensorOutline):
         return [result]
     is_nested = isinstance(result, list | tuple)
     return [each for part in result for each in outlines_in(part)] if is_nested else []
@@ -77,10 +77,10 @@ def predicted(op: Operator, args: Any, kwargs: Any) -> Any:
 
 
 def on_placeholders(op: Operator, args: Any, kwargs: Any) -> Any:
-    """Really run it, with ones for blanks. So a blank mask selects everything: an upper bound."""
+    """Really run it, with ones where there is no data. So such a mask selects all: a bound."""
 
     def filled(tensor: Tensor) -> Tensor:
-        if (block := block_of(tensor)) and block.is_blank:
+        if (tag := tag_of_tensor(tensor)) and tag.is_dataless:
             return dispatch.empty((), dtype=tensor.dtype).fill_(PLACEHOLDER).expand(tensor.shape)
         return tensor
 
@@ -88,16 +88,16 @@ def on_placeholders(op: Operator, args: Any, kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
-def blank_tensor(outline: Outline) -> Tensor:
+def dataless_tensor(outline: TensorOutline) -> Tensor:
     nbytes = outline.nbytes
-    block = tagged(storage := dispatch.storage_at(blank_address(nbytes), nbytes))
-    block.is_blank = block.is_guessed = True
+    tag = tagged(storage := dispatch.storage_at(dataless_address(nbytes), nbytes))
+    tag.is_dataless = tag.is_guessed = True
     return dispatch.empty(0, dtype=outline.dtype).set_(storage, 0, outline.shape, outline.strides)
 
 
 def made_up(op: Operator, args: Any, result: Any, place: int) -> Any:
     """Tensors for an outlined result that cannot be computed."""
-    if not isinstance(result, Outline):
+    if not isinstance(result, TensorOutline):
         if isinstance(result, list | tuple):
             return type(result)(made_up(op, args, each, place) for each in result)
         return result
@@ -105,7 +105,7 @@ def made_up(op: Operator, args: Any, result: Any, place: int) -> Any:
     count = math.prod(result.shape)
     is_choice = name in _CHOICES and not result.is_float and result.may_have_values(place)
     if count > _FEW and not is_choice:
-        return blank_tensor(result)
+        return dataless_tensor(result)
     tensor = dispatch.empty_strided(result.shape, result.strides, dtype=result.dtype)
     tagged(dispatch.storage_of(tensor)).is_guessed = True
     if is_choice and args[0].ndim:  # every choice in turn, so that experts get equal shares

@@ -18,12 +18,13 @@ class Stream:
 
     def __init__(self, device: Any = None, priority: int = 0, *, name: str = "", **_: Any) -> None:
         gpu = current_gpu()
-        gpu.streams_made += not name
+        if not name:
+            gpu.streams_made += 1
         self.name = name or f"stream {gpu.streams_made}"
         self.priority = priority
         self.device = torch.device("cuda", self._index(device))
         self.device_index = self.device.index
-        self._before = list[str]()
+        self._before: list[str] = []
         self.stream_id = self.cuda_stream = int(self.name.partition(" ")[2] or 0)
 
     @staticmethod
@@ -37,7 +38,8 @@ class Stream:
         self.wait_event(stream.record_event())
 
     def record_event(self, event: "Event | None" = None) -> "Event":
-        (event := event or Event()).record(self)
+        event = event or Event()
+        event.record(self)
         return event
 
     def synchronize(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from meshsim.interop.torch.cuda import gpus
 from meshsim.interop.torch.cuda.costs import tensors_in
-from meshsim.interop.torch.cuda.gpus import GPU, HOST, block_of, current_gpu, place_of
+from meshsim.interop.torch.cuda.gpus import GPU, HOST, current_gpu, place_of, tag_of_tensor
 from meshsim.interop.torch.internals import dispatch
 from meshsim.interop.torch.patching import all_replaced, standing_in_for
 
@@ -29,7 +29,9 @@ _TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short".split()
 
 # What torch is told in place of the real device. A call that comes round again is known by it.
 _HERE = torch.device("cpu")
-_to, _type, _new = Tensor.to, Tensor.type, Tensor.new
+_to = Tensor.to
+_type = Tensor.type
+_new = Tensor.new
 
 
 def named_device(device: Any) -> Any:
@@ -77,7 +79,8 @@ def _from_data(make: Callable[..., Tensor], data: Any, *args: Any, **kwargs: Any
         device = dispatch.default_device() or own
     if not _is_ours(device):
         return make(data, **kwargs)
-    is_pinned, wants_grad = kwargs.pop("pin_memory", False), kwargs.pop("requires_grad", False)
+    is_pinned = kwargs.pop("pin_memory", False)
+    wants_grad = kwargs.pop("requires_grad", False)
     tensor = _moved(make(data, **kwargs | {"device": _HERE}), _target(device))
     tensor = _pinned(tensor) if is_pinned else tensor
     return tensor.requires_grad_() if wants_grad else tensor
@@ -142,13 +145,14 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 
 def _is_pinned(self: Tensor, device: Any = None) -> bool:
-    return bool((block := block_of(self)) and block.is_pinned)
+    return bool((tag := tag_of_tensor(self)) and tag.is_pinned)
 
 
 def _typed(self: Tensor, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
     """`Tensor.type`, in which a class or its name says both the dtype and the device."""
     if dtype is None:
-        return _type(self).replace("torch.", "torch.cuda.", place_of(self) != HOST)
+        on_host = _type(self)
+        return on_host if place_of(self) == HOST else on_host.replace("torch.", "torch.cuda.", 1)
     if isinstance(dtype, torch.dtype):
         return self.to(dtype, non_blocking)
     name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"

@@ -202,4 +202,5 @@ empty_strided: Callable[..., torch.Tensor] = _C._VariableFunctions.empty_strided
 torch.utils._device._device_constructors()  # it keeps what it finds, which must be torch's own
 
 # These names are replaced during a run.
-Device, Generator = torch.device, torch.Generator
+Device = torch.device
+Generator = torch.Generator

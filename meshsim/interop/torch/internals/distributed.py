@@ -65,7 +65,8 @@ class WholeGroup:
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cuda")] * ("nccl" in self.backend) + [torch.device("cpu")]
+        kinds = ("cuda", "cpu") if "nccl" in self.backend else ("cpu",)
+        return [torch.device(kind) for kind in kinds]
 
     def _get_backend(self, device: torch.device) -> "WholeGroup":
         return self

@@ -14,7 +14,7 @@ import numpy as np
 from meshsim.arrays.buffers import uninitialised
 from meshsim.runtime.groups import Group
 from meshsim.runtime.ranks import Call
-from meshsim.runtime.terms import Array
+from meshsim.runtime.signatures import Array
 from meshsim.runtime.traffic import goal_of
 from meshsim_kernels.reduce import reduce_apart, reducer
 
@@ -47,28 +47,29 @@ def _stack_reducer(dtype: np.dtype[Any], op: str, count: int) -> tuple[Callable[
 
 def _by_schedule(calls: list[Call], buffers: list[list[Array]]) -> list[Array]:
     """Each rank's row after the named algorithm, which rounds at each hop."""
-    terms, group = calls[0].terms, calls[0].group
-    schedule = group.placement.schedule(goal_of(terms, group), terms.algorithm or "")
+    signature = calls[0].signature
+    group = calls[0].group
+    schedule = group.placement.schedule(goal_of(signature, group), signature.algorithm or "")
     rows = [own[0] if len(own) == 1 else reduced(own, _op(calls)) for own in buffers]
     return schedule.run(rows, _op(calls))
 
 
 def _op(calls: list[Call]) -> str:
-    return calls[0].terms.reduction or "sum"
+    return calls[0].signature.reduction or "sum"
 
 
 def _reduce_whole(calls: list[Call]) -> list[Array]:
-    if calls[0].terms.algorithm != "auto":
+    if calls[0].signature.algorithm != "auto":
         return _by_schedule(calls, [call.data for call in calls])
     return [reduced([x for call in calls for x in call.data], _op(calls))] * len(calls)
 
 
 def _at_root(calls: list[Call], result: Any) -> list[Any]:
-    return [result if call.position == call.terms.root else None for call in calls]
+    return [result if call.position == call.signature.root else None for call in calls]
 
 
 def _root(calls: list[Call]) -> Call:
-    return calls[calls[0].terms.root or 0]
+    return calls[calls[0].signature.root or 0]
 
 
 def all_reduce(calls: list[Call]) -> Combined:
@@ -84,7 +85,7 @@ def reduce(calls: list[Call]) -> Combined:
 def reduce_scatter(calls: list[Call]) -> Combined:
     """A call's data has a list of pieces for each local buffer."""
     model: list[Array] = calls[0].data[0]
-    if calls[0].terms.algorithm == "auto":
+    if calls[0].signature.algorithm == "auto":
         by_owner = zip(*(pieces for call in calls for pieces in call.data), strict=True)
         results = [reduced(list(pieces), _op(calls)) for pieces in by_owner]
     else:
@@ -127,7 +128,7 @@ def all_to_all(calls: list[Call]) -> Combined:
 
 
 def permute(calls: list[Call]) -> Combined:
-    sender_to = goal_of(calls[0].terms, calls[0].group).sender_to
+    sender_to = goal_of(calls[0].signature, calls[0].group).sender_to
     model = calls[0].data[0]
     results = [
         calls[sender_to[i]].data[0].copy() if i in sender_to else np.zeros(model.shape, model.dtype)

@@ -9,7 +9,7 @@ from meshsim.runtime.communicator import Communicator, communicator_of
 from meshsim.runtime.groups import Group, single
 from meshsim.runtime.ranks import Call, current_rank
 from meshsim.runtime.requests import perform
-from meshsim.runtime.terms import Terms
+from meshsim.runtime.signatures import Signature
 
 __tracebackhide__ = True
 
@@ -54,25 +54,27 @@ def create_world(
         )
 
     def arrive(call: Call) -> None:
-        present = me.world.gatherings.setdefault(place, {})
+        present = me.world.forming_worlds.setdefault(place, {})
         for other in [present.get(rank), next(iter(present.values()), None)]:
-            if other and (other.position == rank or other.terms != call.terms):
+            if other and (other.position == rank or other.signature != call.signature):
                 raise _clash(other, call)
         present[rank] = call
         if len(present) == size:
-            del me.world.gatherings[place]
+            del me.world.forming_worlds[place]
             group = Group(me.world.mesh, [present[i].rank.number for i in range(size)], name)
             for i in range(size):
                 present[i].complete(group)
 
-    call = Call(me, me.world, rank, Terms(f"create_world({size}, name={name!r})"), me.begin_call())
+    call = Call(
+        me, me.world, rank, Signature(f"create_world({size}, name={name!r})"), me.begin_call()
+    )
     joined: Group = perform(call, arrive, lambda call: call.result, asynchronous=False)
     return communicator_of(me, joined)
 
 
 def _clash(*calls: Call) -> MismatchError:
     lines = [
-        f"  rank {call.rank.number}: {call.terms.operation}, as its rank {call.position}\n"
+        f"  rank {call.rank.number}: {call.signature.operation}, as its rank {call.position}\n"
         f"    at {call.site.quoted()}"
         for call in calls
     ]

@@ -9,15 +9,15 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from meshsim.formats.msccl.moves import Move
-from meshsim.formats.msccl.program import Block, Buffers, Instruction
+from meshsim.formats.msccl.moves import BufferMove
+from meshsim.formats.msccl.program import Buffers, Instruction, ThreadBlock
 
 _Pair: TypeAlias = tuple[int, int]
 _BLOCKS_A_CHANNEL = 32
 _NOTHING = ("i", -1)
 
 
-class Limits(NamedTuple):
+class RuntimeLimits(NamedTuple):
     """Of a runtime, on each GPU."""
 
     steps: int  # of a block
@@ -27,7 +27,9 @@ class Limits(NamedTuple):
     chunks: int = 2**15  # of a buffer, since offsets have 16 bits
 
 
-def _lanes(counts: dict[_Pair, int], blocks: list[list[Block]]) -> dict[_Pair, list[list[Block]]]:
+def _lanes(
+    counts: dict[_Pair, int], blocks: list[list[ThreadBlock]]
+) -> dict[_Pair, list[list[ThreadBlock]]]:
     """Make the blocks. A lane is a sender and its receiver on one channel, or one local block."""
     crowd: Counter[_Pair] = Counter()  # by rank and channel
     lanes = defaultdict(list)
@@ -39,7 +41,8 @@ def _lanes(counts: dict[_Pair, int], blocks: list[list[Block]]) -> dict[_Pair, l
         )
         for channel in itertools.islice(channels, counts[src, dst]):
             lane = [
-                Block(rank, len(blocks[rank]), send, recv, channel) for rank, send, recv in ends
+                ThreadBlock(rank, len(blocks[rank]), send, recv, channel)
+                for rank, send, recv in ends
             ]
             for block in lane:
                 blocks[block.rank].append(block)
@@ -48,7 +51,7 @@ def _lanes(counts: dict[_Pair, int], blocks: list[list[Block]]) -> dict[_Pair, l
     return lanes
 
 
-def _instructions(move: Move) -> list[Instruction]:
+def _instructions(move: BufferMove) -> list[Instruction]:
     """One for each block of a lane."""
     if move.src == move.dst:
         parts = [("re" if move.base else "cpy", move.source)]
@@ -64,18 +67,18 @@ class _Waits:
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
-        self._writer: dict[Hashable, dict[Block, int]] = {}
-        self._readers: dict[Hashable, dict[Block, int]] = defaultdict(dict)
-        self._waited: dict[tuple[Block, Block], int] = {}
+        self._writer: dict[Hashable, dict[ThreadBlock, int]] = {}
+        self._readers: dict[Hashable, dict[ThreadBlock, int]] = defaultdict(dict)
+        self._waited: dict[tuple[ThreadBlock, ThreadBlock], int] = {}
 
-    def append(self, block: Block, instruction: Instruction) -> None:
+    def append(self, block: ThreadBlock, instruction: Instruction) -> None:
         reads, writes = (
             [self._buffers.memory(block.rank, cell) for cell in cells]
             for cells in instruction.cells()
         )
         users = [self._writer.get(key, {}) for key in reads + writes]
         users += [self._readers.pop(key, {}) for key in writes]
-        awaited: dict[Block, int] = {}
+        awaited: dict[ThreadBlock, int] = {}
         for other, index in (item for each in users for item in each.items()):
             if other is not block and index > self._waited.get((block, other), -1):
                 awaited[other] = self._waited[block, other] = index
@@ -94,12 +97,14 @@ class _Waits:
             self._writer[key] = {block: len(block.instructions) - 1}
 
 
-def blocks_of(moves: list[Move], buffers: Buffers, limits: Limits) -> list[list[Block]]:
+def blocks_of(
+    moves: list[BufferMove], buffers: Buffers, limits: RuntimeLimits
+) -> list[list[ThreadBlock]]:
     """A pair of ranks takes more channels, in turns, until none of its blocks is too long."""
     sizes = Counter((move.src, move.dst) for move in moves)
     counts = {pair: -(-size // limits.steps) for pair, size in sizes.items()}
     while True:
-        blocks: list[list[Block]] = [[] for _ in range(buffers.ranks)]
+        blocks: list[list[ThreadBlock]] = [[] for _ in range(buffers.ranks)]
         lanes = _lanes(counts, blocks)
         waits = _Waits(buffers)
         turns = {pair: itertools.cycle(own) for pair, own in lanes.items()}
@@ -117,13 +122,15 @@ def blocks_of(moves: list[Move], buffers: Buffers, limits: Limits) -> list[list[
             return blocks
 
 
-def scratch_of(blocks: list[Block]) -> int:
+def scratch_of(blocks: list[ThreadBlock]) -> int:
     """The chunks of scratch that one rank's blocks use."""
     cells = (cell for block in blocks for each in block.instructions for cell in each.cells()[1])
     return max((chunk + 1 for buffer, chunk in cells if buffer == "s"), default=0)
 
 
-def limits_passed(blocks: list[list[Block]], buffers: Buffers, limits: Limits) -> Iterator[str]:
+def limits_passed(
+    blocks: list[list[ThreadBlock]], buffers: Buffers, limits: RuntimeLimits
+) -> Iterator[str]:
     """A clause for each."""
     needs = {
         "thread blocks": (limits.blocks, list(map(len, blocks))),

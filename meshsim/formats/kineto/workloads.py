@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from meshsim.formats.absent_ranks import groups_like, twins
-from meshsim.formats.kineto.dependencies import PROMPT, Node
-from meshsim.formats.kineto.matching import Part, RankProfile, Transfer
+from meshsim.formats.kineto.dependencies import PROMPT, TimedNode
+from meshsim.formats.kineto.matching import MatchedTransfer, RankKernel, RankProfile
 from meshsim.workloads.actions import DELAY, LAUNCHING, SECONDS, Action, Communicate, Delay
 from meshsim.workloads.program import Draft, Program, within_limit
 
@@ -20,18 +20,18 @@ STALL = Delay("stalls")
 _SECOND = 1e6
 
 
-def _own_time(node: Node) -> tuple[Action, str]:
+def _own_time(node: TimedNode) -> tuple[Action, str]:
     """What a node does by itself, and its name."""
     if node.event is None:
         return DELAY, "host"
     return COPY if node.event.is_copy else SECONDS, node.event.name
 
 
-def _communicate(transfer: Transfer) -> Communicate:
+def _communicate(transfer: MatchedTransfer) -> Communicate:
     return Communicate(transfer.name, axis=(transfer.group and transfer.group.label) or ())
 
 
-def _alone(transfer: Transfer, rank: int, duration: float) -> tuple[Communicate, int, str]:
+def _alone(transfer: MatchedTransfer, rank: int, duration: float) -> tuple[Communicate, int, str]:
     """One rank's kernel, with no tie to the others': its action, its bytes and its name."""
     members = transfer.group.ranks if transfer.group else ()
     nbytes = transfer.nbytes or 0
@@ -44,7 +44,7 @@ def _alone(transfer: Transfer, rank: int, duration: float) -> tuple[Communicate,
     return action, nbytes, _name(transfer)
 
 
-def _name(transfer: Transfer) -> str:
+def _name(transfer: MatchedTransfer) -> str:
     return f"{transfer.name} (size unknown)" if transfer.nbytes is None else ""
 
 
@@ -54,20 +54,20 @@ def _finish(draft: Draft, world_size: int) -> Program:
     return draft.program(world_size)._replace(interference=0.0)
 
 
-def _needed(nodes: Sequence[Node]) -> Sequence[Node]:
+def _needed(nodes: Sequence[TimedNode]) -> Sequence[TimedNode]:
     """What the host does after its last launch is no part of the GPU's time."""
     return nodes[: max(i for i, node in enumerate(nodes) if node.event) + 1]
 
 
 def as_measured(
-    ranks: Sequence[RankProfile], transfers: list[Transfer], world_size: int
+    ranks: Sequence[RankProfile], transfers: list[MatchedTransfer], world_size: int
 ) -> Program:
     """Each rank by itself. Every gap is kept, so that each operation starts when it did."""
     draft = Draft()
     transfer_of = {part.node: transfer for transfer in transfers for part in transfer.parts}
     for each in ranks:
         here = draft.number_of(np.array([each.rank]))
-        rows = dict[Node, int]()
+        rows: dict[TimedNode, int] = {}
         for node in _needed(each.nodes):
             earlier = [other for other in node.after if other.end <= node.start]
             ready = max([-each.shift, *(other.end for other in earlier)])
@@ -78,7 +78,7 @@ def as_measured(
                 continue
             wait = (STALL, "stall") if gap > PROMPT else (LAUNCH, "launch")
             after = [draft.add(wait[0], gap / _SECOND, here, "", wait[1], after)]
-            (action, name) = _own_time(node)
+            action, name = _own_time(node)
             amount = (node.end - node.start) / _SECOND
             if node in transfer_of:
                 action, amount, name = _alone(transfer_of[node], each.rank, node.end - node.start)
@@ -86,12 +86,12 @@ def as_measured(
     return _finish(draft, world_size)
 
 
-def gap_before(node: Node, of: RankProfile) -> float:
+def gap_before(node: TimedNode, of: RankProfile) -> float:
     """From when all that it waits for was done, or the profile began."""
     return max(0.0, node.start - max(node.ready, -of.shift))
 
 
-def _is_queued(node: Node) -> bool:
+def _is_queued(node: TimedNode) -> bool:
     """Whether the last thing that it waited for was on the GPU, rather than its launch."""
     return any(other.event and other.done == node.ready for other in node.after)
 
@@ -115,7 +115,7 @@ class Replay:
     def __init__(
         self,
         ranks: Sequence[RankProfile],
-        transfers: list[Transfer],
+        transfers: list[MatchedTransfer],
         world_size: int,
         slack: float,
         network: float | None,
@@ -130,7 +130,7 @@ class Replay:
         self._transfer_of = {part.node: each for each in transfers for part in each.parts}
         # A collective is one row for all its ranks. Those rows come last, so they can be named.
         self._joint = [each for each in transfers if each.group]
-        self._launched: dict[Transfer, list[int]] = {each: [] for each in self._joint}
+        self._launched: dict[MatchedTransfer, list[int]] = {each: [] for each in self._joint}
         first = sum(2 if node.event else 1 for each in ranks for node in _needed(each.nodes))
         self.row_of = {each: first + i for i, each in enumerate(self._joint)}
         for each in ranks:
@@ -142,7 +142,7 @@ class Replay:
     def _write_rank(self, of: RankProfile) -> None:
         draft = self._draft
         usual = _usual_gaps(of)
-        rows = dict[Node, int]()
+        rows: dict[TimedNode, int] = {}
         here = draft.number_of(np.flatnonzero(self._twin == of.rank))
         for node in _needed(of.nodes):
             after = [rows[other] for other in node.after]
@@ -155,12 +155,12 @@ class Replay:
             else:
                 gap = usual.get(_is_queued(node), 0.0)
                 launch = draft.add(LAUNCH, gap / _SECOND, here, "", "launch", after)
-            rows[node] = self._write_operation(Part(of, node), here, launch)
+            rows[node] = self._write_operation(RankKernel(of, node), here, launch)
 
-    def _write_operation(self, part: Part, here: int, launch: int) -> int:
+    def _write_operation(self, part: RankKernel, here: int, launch: int) -> int:
         duration = part.end - part.start
         after = [launch]
-        (action, name) = _own_time(part.node)
+        action, name = _own_time(part.node)
         amount = duration / _SECOND
         if (transfer := self._transfer_of.get(part.node)) and not transfer.group:
             faster = self._network or 1
@@ -175,7 +175,7 @@ class Replay:
                 after.append(self.row_of[transfer])
         return self._draft.add(action, max(0.0, amount), here, "", name, after)
 
-    def _write_joint(self, transfer: Transfer) -> None:
+    def _write_joint(self, transfer: MatchedTransfer) -> None:
         assert transfer.group
         if (members := transfer.group.ranks) not in self._groups:
             self._groups[members] = self._draft.number_of(

@@ -3,8 +3,15 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from meshsim.formats.msccl.execution import Event, Place
-from meshsim.formats.msccl.program import BUFFERS, KINDS, Block, Buffers, Cell, WrongProgramError
+from meshsim.formats.msccl.execution import Executed, Place
+from meshsim.formats.msccl.program import (
+    BUFFERS,
+    KINDS,
+    Buffers,
+    Cell,
+    ThreadBlock,
+    WrongProgramError,
+)
 
 # Messages travel at multiples of this, and work inside a GPU happens in between. So that work
 # never puts one rank's messages out of step with another's.
@@ -12,15 +19,15 @@ ROUND = 2**22
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class ChunkValue:
     """A chunk on a rank: a copy of `source`, added to `base` if it has one; or else an input."""
 
     rank: int
     home: int  # the slot of the row that the program keeps it in, or -1
     time: int = -1  # of the transfer that makes it
     order: int = 0  # among the transfers of that time
-    source: "Value | None" = None
-    base: "Value | None" = None
+    source: "ChunkValue | None" = None
+    base: "ChunkValue | None" = None
     is_shared: bool = False  # it has been read, or has a second name
     is_staging: bool = False  # it is only there for a writer's safety, and may be left out
     first_rank: int = 0  # where its data started
@@ -31,7 +38,7 @@ class Value:
 class _Sent:
     """A chunk on its way, from this value on the sender."""
 
-    value: Value
+    value: ChunkValue
     time: int
     order: int
 
@@ -43,21 +50,21 @@ class DataFlow:
     sends one message a round, which keeps a pipeline a pipeline.
     """
 
-    def __init__(self, buffers: Buffers, events: list[Event]) -> None:
+    def __init__(self, buffers: Buffers, events: list[Executed]) -> None:
         self.buffers = buffers
-        self.values: list[Value] = []
-        self.held: dict[Hashable, Value] = {}
+        self.values: list[ChunkValue] = []
+        self.held: dict[Hashable, ChunkValue] = {}
         for rank in range(buffers.ranks):
             for chunk, slot in enumerate(buffers.span("i", rank)):
-                self.values.append(value := Value(rank, slot, first_rank=rank))
+                self.values.append(value := ChunkValue(rank, slot, first_rank=rank))
                 self.held[buffers.memory(rank, ("i", chunk))] = value
         self._messages: dict[Place, list[_Sent]] = {}
         self._free_at: dict[Place, int] = {}  # when what follows an instruction may start
-        self._last_send: dict[Block, int] = {}
+        self._last_send: dict[ThreadBlock, int] = {}
         for event in events:
             self._carry_out(event)
 
-    def _carry_out(self, event: Event) -> None:
+    def _carry_out(self, event: Executed) -> None:
         (block, index), instruction, awaited, sender = event
         kind = KINDS[instruction.type]
         origin = instruction.origin
@@ -65,7 +72,7 @@ class DataFlow:
             self._free_at.get((block, index - 1), 0), self._free_at[awaited] if awaited else 0
         )
         now = origin[0] * ROUND if origin else now
-        results: list[Value] = []
+        results: list[ChunkValue] = []
         for i in range(instruction.count):
             src, dst = ((buffer, at + i) for buffer, at in (instruction.src, instruction.dst))
             order = origin[1] + i if origin else len(self.values)
@@ -93,7 +100,7 @@ class DataFlow:
                 value.is_shared = True
         self._free_at[event.place] = now
 
-    def _read(self, place: Place, cell: Cell) -> Value:
+    def _read(self, place: Place, cell: Cell) -> ChunkValue:
         block, index = place
         if value := self.held.get(self.buffers.memory(block.rank, cell)):
             return value
@@ -102,7 +109,9 @@ class DataFlow:
             "has written."
         )
 
-    def _locally(self, event: Event, dst: Cell, operand: Value, now: int, order: int) -> Value:
+    def _locally(
+        self, event: Executed, dst: Cell, operand: ChunkValue, now: int, order: int
+    ) -> ChunkValue:
         rank = event.place[0].rank
         origin = event.instruction.origin
         base = self._read(event.place, dst) if KINDS[event.instruction.type].reads_dst else None
@@ -117,12 +126,13 @@ class DataFlow:
         return self._make(rank, dst, _Sent(operand, max(now, operand.time + 1), order), base, True)
 
     def _make(
-        self, rank: int, cell: Cell | None, sent: _Sent, base: Value | None, overwrites: bool
-    ) -> Value:
+        self, rank: int, cell: Cell | None, sent: _Sent, base: ChunkValue | None, overwrites: bool
+    ) -> ChunkValue:
         """The value that `sent` makes on arrival. If `overwrites`, `base` is read no more."""
         home = self.buffers.slot(rank, cell) if cell else -1
-        value = Value(rank, home, sent.time, sent.order, sent.value, base)
-        value.first_rank, value.terms = sent.value.first_rank, sent.value.terms
+        value = ChunkValue(rank, home, sent.time, sent.order, sent.value, base)
+        value.first_rank = sent.value.first_rank
+        value.terms = sent.value.terms
         if base:
             # Several chunks may be added to one at the same time, if nothing sees the sums between.
             earliest = base.time if overwrites and not base.is_shared else base.time + 1

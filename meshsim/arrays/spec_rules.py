@@ -81,7 +81,7 @@ def with_minor_cuts(tiling: Tiling, axes: Axes, dim: int) -> PartitionSpec:
 
 
 def require_other_dimension(tiling: Tiling, axes: Axes, dim: int) -> None:
-    for name in set(axes) & set(tiling.cuts[dim]):
+    if name := next((name for name in axes if name in tiling.cuts[dim]), None):
         raise ShardingError(
             f"all_to_all moves an axis to another dimension, but {name!r} already cuts dimension "
             f"{dim} in {tiling.spec}. Use all_to_all with another dim, or permute."
@@ -105,7 +105,8 @@ def require_equal_blocks(call: str, tiling: Tiling, sources: Ints, targets: Ints
     )
     for dimension, (lengths, (src, dst)) in enumerate(zip(tiling.lengths, places, strict=True)):
         for at in np.flatnonzero(lengths[src] != lengths[dst])[:1]:
-            size, axes = tiling.shape[dimension], tiling.cuts[dimension]
+            size = tiling.shape[dimension]
+            axes = tiling.cuts[dimension]
             raise ShardingError(
                 f"{call} would put a shard of shape {tiling.block_shape(sources[at])} in the place "
                 f"of one of {tiling.block_shape(targets[at])}, since {size} % {len(lengths)} = "

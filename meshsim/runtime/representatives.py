@@ -18,17 +18,18 @@ Team: TypeAlias = tuple[int, ...]
 MOST_RUN_OF_A_KIND = 64
 # In a kind with more teams than this, those that differ by no more than uneven shards or a line
 # of logging would make them differ count as the same.
-_FEW, _NEAR = 8, 0.02
+_FEW_TEAMS = 8
+_NEAR = 0.02
 
 
-class Conduct(NamedTuple):
+class Behaviour(NamedTuple):
     """What a rank did, in terms that do not depend on which rank it is."""
 
     everything: Sequence[Hashable]
     calls: Sequence[Hashable]  # without their sizes
     totals: list[float]  # of FLOPs, and of bytes of several sorts
 
-    def is_near(self, other: "Conduct") -> bool:
+    def is_near(self, other: "Behaviour") -> bool:
         pairs = zip(self.totals, other.totals, strict=True)
         return self.calls == other.calls and all(math.isclose(*x, rel_tol=_NEAR) for x in pairs)
 
@@ -36,13 +37,13 @@ class Conduct(NamedTuple):
 def groups_by_rank(world: Group) -> list[list[Group]]:
     """Each rank's groups, in such an order that those of two ranks of one kind correspond."""
     groups = [[world] for _ in world.members]
-    for group in sorted(world.offspring.values(), key=lambda each: (str(each.name), each.size)):
+    for group in sorted(world.subgroups.values(), key=lambda each: (str(each.name), each.size)):
         for member in group.members:
             groups[member].append(group)
     return groups
 
 
-class Kinds:
+class Representatives:
     """What follows from the `teams` that have run. `nodes` has each rank's node.
 
     wanted: ranks that must run before all is settled. The rest holds only once there are none.
@@ -55,14 +56,14 @@ class Kinds:
         teams: Iterable[Team],
         groups: Sequence[Sequence[Group]],
         nodes: Sequence[Hashable],
-        conduct: Callable[[int], Conduct],
+        behaviour: Callable[[int], Behaviour],
     ) -> None:
         self.stands_for = {team: [team] for team in teams}
         self.wanted: list[int] = []
         self.doubted: list[int] = []
         self._groups = groups
         self._nodes = nodes
-        self._conduct = conduct
+        self._behaviour = behaviour
         sorts: dict[Hashable, int] = {}
         self._sort = [
             sorts.setdefault(tuple((g.name, g.size) for g in own), len(sorts)) for own in groups
@@ -80,7 +81,9 @@ class Kinds:
         patterns = [each for each, _ in Counter(map(self._pattern, teams[::-1])).most_common()]
         free = set(range(size)).difference(*teams)
         for first in range(size):
-            for pattern in patterns if first in free else ():
+            if first not in free:
+                continue
+            for pattern in patterns:
                 team = tuple(first + offset for offset, _ in pattern)
                 if free.issuperset(team) and self._pattern(team) == pattern:
                     teams.append(team)
@@ -94,22 +97,24 @@ class Kinds:
         others = [team for team in kind if team not in self.stands_for]
         if probes := [team[0] for team in {kind[0], kind[-1]} if team not in self.stands_for]:
             self.wanted += probes
-        elif not others or all(self._agree(ran[0], team, len(kind) > _FEW) for team in ran[1:]):
+        elif not others or all(
+            self._agree(ran[0], team, len(kind) > _FEW_TEAMS) for team in ran[1:]
+        ):
             self.stands_for[ran[0]] += others
         elif not is_refined:
-            for part in _split(kind, lambda team: tuple(map(self._offices, team))):
+            for part in _split(kind, lambda team: tuple(map(self._roles, team))):
                 self._settle(part, is_refined=True)
         elif len(kind) <= MOST_RUN_OF_A_KIND:
             self.wanted += [team[0] for team in others]
         else:
-            self.stands_for[max(ran, key=lambda team: self._conduct(team[0]).totals)] += others
+            self.stands_for[max(ran, key=lambda team: self._behaviour(team[0]).totals)] += others
             self.doubted += [rank for team in others for rank in team]
 
     def _agree(self, one: Team, other: Team, roughly: bool) -> bool:
-        pairs = zip(map(self._conduct, one), map(self._conduct, other), strict=True)
+        pairs = zip(map(self._behaviour, one), map(self._behaviour, other), strict=True)
         return all(a.is_near(b) if roughly else a.everything == b.everything for a, b in pairs)
 
-    def _offices(self, rank: int) -> tuple[bool, ...]:
+    def _roles(self, rank: int) -> tuple[bool, ...]:
         """Programs give extra work to the first of a group or of a node, and to the last of all."""
         leads_node = not rank or self._nodes[rank] != self._nodes[rank - 1]
         leads = (group.members[0] == rank for group in self._groups[rank])

@@ -14,9 +14,9 @@ from meshsim.errors import ShardingError
 from meshsim.layout.core import indices_of
 from meshsim.runtime.buffers import describe
 from meshsim.runtime.communicator import Communicator
+from meshsim.runtime.jax_scalars import narrowed
 from meshsim.runtime.launch import require_plain_function, spmd
 from meshsim.runtime.pytrees import map_leaves, map_with_specs
-from meshsim.runtime.scalars import narrowed
 from meshsim.sharding import Mesh, NamedSharding, PartitionSpec
 from meshsim.sharding.mesh import axis_names_in
 from meshsim.sharding.named_sharding import block_numbers

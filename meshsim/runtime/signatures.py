@@ -1,4 +1,4 @@
-"""What a call gives, and the terms on which it is made."""
+"""The signature of a call, which is all of it but its data, and the types of that data."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +13,7 @@ Array: TypeAlias = NDArray[Any]
 Out: TypeAlias = Array | Sequence[Array] | None
 
 
-class Terms(NamedTuple):
+class Signature(NamedTuple):
     """What the ranks of a collective must agree on. None agrees with anything."""
 
     operation: str

@@ -1,7 +1,7 @@
 """Threads that block where Python cannot see it: finding them, and catching them as they return.
 
 A thread in `lock.acquire()` or `select` cannot give up its turn, so the turn is taken from it. It
-must then not run on by itself. A trap makes it call a function before its next instruction.
+must then not run on by itself. A hook makes it call a function before its next instruction.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ def is_asleep(thread: threading.Thread) -> bool:
 
 if sys.version_info >= (3, 12):
 
-    class Trap:
+    class ResumeHook:
         """Made on the thread that it is to catch, and set from another."""
 
         _tool = 4  # of the two numbers that Python gives to no kind of tool
@@ -41,12 +41,12 @@ if sys.version_info >= (3, 12):
             event = sys.monitoring.events.INSTRUCTION
             if tools.get_tool(self._tool) is None:
                 tools.use_tool_id(self._tool, "meshsim")
-                tools.register_callback(self._tool, event, Trap._spring)
+                tools.register_callback(self._tool, event, ResumeHook._fire)
             self._armed[self._ident] = frame.f_code, self._caught
             tools.set_local_events(self._tool, frame.f_code, event)
 
         @classmethod
-        def _spring(cls, code: CodeType, offset: int) -> None:
+        def _fire(cls, code: CodeType, offset: int) -> None:
             own = cls._armed.pop(threading.get_ident(), None)
             if all(code is not each for each, _ in list(cls._armed.values())):
                 sys.monitoring.set_local_events(cls._tool, code, 0)
@@ -61,7 +61,7 @@ else:
         ("_PyEval_SetTrace", ctypes.pythonapi)
     )
 
-    class Trap:
+    class ResumeHook:
         """Python 3.11 has no `sys.monitoring`, and traces another thread only through its C API."""
 
         def __init__(self, caught: Callable[[FrameType], None]) -> None:
@@ -72,18 +72,18 @@ else:
             frame.f_trace_opcodes = True
             _set_trace(self._state, _HAND_OVER, self)
 
-        def _spring(self, frame: FrameType, event: str, argument: object) -> None:
+        def _fire(self, frame: FrameType, event: str, argument: object) -> None:
             sys.settrace(threading.gettrace())
             frame.f_trace = None
             frame.f_trace_opcodes = False
             self._caught(frame)
 
-    def _hand_over(trap: int, frame: FrameType, event: int, argument: int) -> int:
+    def _hand_over(hook: int, frame: FrameType, event: int, argument: int) -> int:
         """A callback of ctypes cannot raise, so it leaves the work to a tracer that can."""
-        own: Any = ctypes.cast(trap, ctypes.py_object).value
-        frame.f_trace = own._spring
+        own: Any = ctypes.cast(hook, ctypes.py_object).value
+        frame.f_trace = own._fire
         frame.f_trace_opcodes = True
-        sys.settrace(own._spring)
+        sys.settrace(own._fire)
         return 0
 
     _HAND_OVER = _Tracer(_hand_over)

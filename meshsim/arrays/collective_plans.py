@@ -1,4 +1,4 @@
-"""A plan: all that can be worked out about a collective before its data is seen. It is cached."""
+"""All that can be worked out about a collective before its data is seen. It is cached."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from meshsim.arrays import rules
+from meshsim.arrays import spec_rules
 from meshsim.arrays.movers import Mover, block_copier, piece_reducer, retiler
 from meshsim.arrays.tiling import Tiling
 from meshsim.errors import ShardingError, whole_number
@@ -22,7 +22,7 @@ _cached = functools.lru_cache(maxsize=1024, typed=True)
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class CollectivePlan:
     goal: Goal
     axes: tuple[str, ...]
     source: Tiling
@@ -47,26 +47,29 @@ def _group(collective: str, source: Tiling, axis: Axis) -> tuple[tuple[str, ...]
 
 
 @_cached
-def plan_all_gather(source: Tiling, axis: Axis) -> Plan:
+def plan_all_gather(source: Tiling, axis: Axis) -> CollectivePlan:
     axes, goal = _group("all_gather", source, axis)
-    target = source.with_spec(rules.without_cuts("all_gather", source, axes))
-    nbytes, moved = goal.ranks * source.tile_bytes, target.held_bytes - source.held_bytes
-    return Plan(goal, axes, source, target, nbytes, lambda: moved, lambda: retiler(source, target))
+    target = source.with_spec(spec_rules.without_cuts("all_gather", source, axes))
+    nbytes = goal.ranks * source.tile_bytes
+    moved = target.held_bytes - source.held_bytes
+    return CollectivePlan(
+        goal, axes, source, target, nbytes, lambda: moved, lambda: retiler(source, target)
+    )
 
 
 @_cached
-def plan_all_to_all(source: Tiling, axis: Axis, dim: int) -> Plan:
+def plan_all_to_all(source: Tiling, axis: Axis, dim: int) -> CollectivePlan:
     axes, goal = _group("all_to_all", source, axis)
-    gathered = source.with_spec(rules.without_cuts("all_to_all", source, axes))
-    dim = rules.checked_dimension(source, dim)
-    rules.require_other_dimension(source, axes, dim)
-    target = source.with_spec(rules.with_minor_cuts(gathered, axes, dim))
+    gathered = source.with_spec(spec_rules.without_cuts("all_to_all", source, axes))
+    dim = spec_rules.checked_dimension(source, dim)
+    spec_rules.require_other_dimension(source, axes, dim)
+    target = source.with_spec(spec_rules.with_minor_cuts(gathered, axes, dim))
     part = math.prod(map(min, source.largest_block, target.largest_block)) * source.dtype.itemsize
 
     def moved() -> int:
         return target.held_bytes - _bytes_that_stay(source, target)
 
-    return Plan(
+    return CollectivePlan(
         goal, axes, source, target, goal.ranks * part, moved, lambda: retiler(source, target)
     )
 
@@ -85,32 +88,35 @@ def _bytes_that_stay(source: Tiling, target: Tiling) -> int:
 
 
 @_cached
-def plan_reduction(collective: str, source: Tiling, axis: Axis, op: str, dim: int) -> Plan:
+def plan_reduction(
+    collective: str, source: Tiling, axis: Axis, op: str, dim: int
+) -> CollectivePlan:
     axes, goal = _group(collective, source, axis)
-    target = source.with_spec(rules.without_partials(collective, source, axes))
+    target = source.with_spec(spec_rules.without_partials(collective, source, axes))
     check_reduction(op, source.dtype, ShardingError)
     n = goal.ranks
     nbytes = source.tile_bytes
     moved = 2 * (n - 1) * source.held_bytes // n
     if collective == "reduce_scatter":
-        dim = rules.checked_dimension(source, dim)
-        target = source.with_spec(rules.with_minor_cuts(target, axes, dim))
+        dim = spec_rules.checked_dimension(source, dim)
+        target = source.with_spec(spec_rules.with_minor_cuts(target, axes, dim))
         nbytes = n * target.tile_bytes
         moved = moved // 2
 
     def mover() -> Mover:
         return piece_reducer(source, target, axes, op)
 
-    return Plan(goal, axes, source, target, nbytes, lambda: moved, mover, op)
+    return CollectivePlan(goal, axes, source, target, nbytes, lambda: moved, mover, op)
 
 
 def _plan_block_copies(
     goal: Goal, axes: tuple[str, ...], tiling: Tiling, src: Ints, dst: Ints
-) -> Plan:
+) -> CollectivePlan:
     """In every group, member `dst[i]` takes the shard of member `src[i]`."""
     groups = tiling.groups(axes)
-    sources, targets = groups[:, src].ravel(), groups[:, dst].ravel()
-    rules.require_equal_blocks(goal.collective, tiling, sources, targets)
+    sources = groups[:, src].ravel()
+    targets = groups[:, dst].ravel()
+    spec_rules.require_equal_blocks(goal.collective, tiling, sources, targets)
     targets, once = np.unique(targets, return_index=True)  # replicas share a block
 
     def moved() -> int:
@@ -120,11 +126,11 @@ def _plan_block_copies(
     def mover() -> Mover:
         return block_copier(tiling, sources[once], targets)
 
-    return Plan(goal, axes, tiling, tiling, tiling.tile_bytes, moved, mover)
+    return CollectivePlan(goal, axes, tiling, tiling, tiling.tile_bytes, moved, mover)
 
 
 @_cached
-def plan_broadcast(source: Tiling, axis: Axis, root: int) -> Plan:
+def plan_broadcast(source: Tiling, axis: Axis, root: int) -> CollectivePlan:
     axes, goal = _group("broadcast", source, axis)
     n = goal.ranks
     root = whole_number(root, f"root, a position along {axis!r},", ShardingError, 0, n - 1)
@@ -133,7 +139,7 @@ def plan_broadcast(source: Tiling, axis: Axis, root: int) -> Plan:
 
 
 @_cached
-def plan_permute(source: Tiling, axes: tuple[str, ...], pairs: RankPairs) -> Plan:
-    rules.require_no_replicas(source, axes)
+def plan_permute(source: Tiling, axes: tuple[str, ...], pairs: RankPairs) -> CollectivePlan:
+    spec_rules.require_no_replicas(source, axes)
     src, dst = np.array(pairs, np.int64).reshape(-1, 2).T
     return _plan_block_copies(Goal("permute", source.count(axes), 0, pairs), axes, source, src, dst)
