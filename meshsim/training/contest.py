@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from meshsim.models.parallelism import Parallelism, changed_plan
+from meshsim.training.memory import Memory
 from meshsim.training.program import StepProgram
 from meshsim.training.screening import ROUNDING
 from meshsim.training.shortlist import Shortlist
 from meshsim.training.space import Split, split_of
-from meshsim.training.steps import Step, step_of
+from meshsim.training.steps import Step, time_of
 from meshsim.training.workload import operations_in
 
 # The engine ranks plans of so many operations in all, which takes a few minutes. A plan counts
@@ -163,7 +164,7 @@ class Contest:
         best = self._first_step(number)
         for bound, plan in self._untried.get(number, []):
             if bound < best.time * (1 - self._worth_trying):
-                tried = step_of(self.shortlist.job, plan)
+                tried = self._play(plan, best.memory)
                 if tried.time < best.time * (1 - ROUNDING):
                     best = tried
         self._played[number] = best
@@ -173,11 +174,16 @@ class Contest:
     def _first_step(self, number: int) -> Step:
         """In the order that the screen likes best, unless others have been tried already."""
         if number not in self._played:
-            step = step_of(self.shortlist.job, self.shortlist.entries[number].plan)
+            entry = self.shortlist.entries[number]
+            step = self._play(entry.plan, entry.memory)
             if number in self._finalists:
                 self._untried[number] = self._other_orders(number, step.time)
             self._played[number] = step
         return self._played[number]
+
+    def _play(self, plan: Parallelism, memory: Memory) -> Step:
+        job = self.shortlist.job
+        return Step(plan, time_of(job, plan), memory, job)
 
     def _other_orders(self, number: int, to_beat: float) -> list[tuple[float, Parallelism]]:
         """Those that are worth trying. Orders that the screen cannot tell apart count as one."""

@@ -40,7 +40,7 @@ class _Times(NamedTuple):
     alone: Floats  # by part and kind of pass
     steady: Floats  # the same, with the gradients of the layer before on their way
     both_ways: Floats  # by part
-    with_gradients: Floats | None  # by kind of layer
+    gradients: Floats | None  # by part, what `_with_gradients` gives, if they trail its passes
     rest: Floats  # the other fields of Durations
 
     def durations(self, order: int) -> Durations:
@@ -79,9 +79,8 @@ class Screen:
         reduce = {s.first: self._sync(program, times, BACKWARD, s.first) for s in pipeline.kinds}
         # No schedule is quicker than the parts that must run one after another.
         rough = (pipeline.in_series @ times.both_ways).max(axis=0)
-        if times.with_gradients is not None:
-            own = pipeline.stage_counts[list(reduce), 1:-1] * pipeline.microbatches
-            rough = np.maximum(rough, (own @ times.with_gradients).max(axis=0))
+        if times.gradients is not None:
+            rough = np.maximum(rough, self._sending_gradients(pipeline, times.gradients))
         rough = rough + around
         found = []
         for order in np.argsort(rough, kind="stable").tolist():
@@ -102,17 +101,17 @@ class Screen:
         held = self._zeros if is_hidden else send
         lag = send if is_hidden else self._zeros
         steady = layers
-        with_gradients = None
+        gradients = None
         last = program.parts[1].passes[BACKWARD][-1]
         if isinstance(last, Overlap) and last.trails and len(embedding) == 2:
             # A chunk's first layer has no gradients trailing beside it, and each later one has.
-            with_gradients = np.array([self._with_gradients(part) for part in program.parts[1:-1]])
+            gradients = np.array([self._with_gradients(part) for part in program.parts])
             if len(layers) == 1:
                 steady = [self._passes(program.parts[1], trailing=True)]
         head_start = steady[0][BACKWARD] - layers[0][BACKWARD]
         rest = np.array([self._played(program.receive)[0], held, lag, head_start])
         both_ways = self._both_ways(program.parts)
-        return _Times(alone, np.array([embedding, *steady, head]), both_ways, with_gradients, rest)
+        return _Times(alone, np.array([embedding, *steady, head]), both_ways, gradients, rest)
 
     def _alone(self, parts: tuple[Part, ...]) -> Floats:
         """By part and kind of pass."""
@@ -126,14 +125,22 @@ class Screen:
             backward = np.minimum(backward, alone[:, OF_INPUT:].sum(axis=1))
         return np.asarray(alone[:, FORWARD] + backward)
 
-    def _with_gradients(self, layer: Part) -> Floats:
-        """Under ZeRO 2 and 3, a layer's two passes and the time for its gradients to leave."""
-        last = layer.passes[BACKWARD][-1]
-        time, bare = np.sum([self._of_part(items) for items in layer.passes], axis=0)
-        after = last.after if isinstance(last, Overlap) else ()
-        sending = sum(map(self._transfer, after), self._zeros)
-        slowed = time + self._lost * np.maximum(sending - time + bare, 0)
-        return np.asarray(np.maximum(slowed, sending))
+    def _with_gradients(self, part: Part) -> tuple[Floats, Floats, Floats]:
+        """The time of its two passes, how much of that is bare compute, and its gradients' time."""
+        last = part.passes[BACKWARD][-1]
+        time, bare = np.sum([self._of_part(items) for items in part.passes], axis=0)
+        after = last.after if isinstance(last, Overlap) and last.trails else ()
+        return time, bare, sum(map(self._transfer, after), self._zeros)
+
+    def _sending_gradients(self, pipeline: Pipeline, by_part: Floats) -> Floats:
+        """Under ZeRO 2 and 3, a stage's gradients leave one at a time, after each backward pass.
+
+        At best they go while other transfers do. For the rest of their time they slow its compute.
+        """
+        counts = np.array([kind.counts for kind in pipeline.kinds]) * pipeline.microbatches
+        time, bare, sending = (counts @ by_part[:, column] for column in range(3))
+        slowed = time + self._lost * np.maximum(sending - (time - bare), 0)
+        return np.asarray(np.maximum(slowed, sending).max(axis=0))
 
     def _sync(self, program: StepProgram, times: _Times, direction: int, stage: int) -> Floats:
         """The earliest bucket cannot hide: it is the first to be needed, and the last done."""

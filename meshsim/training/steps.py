@@ -282,6 +282,11 @@ def step_of(job: Job, plan: Parallelism) -> Step:
     return Step(plan, time, memory_of({name: int(n) for name, n in found.items()}), job)
 
 
+def time_of(job: Job, plan: Parallelism) -> float:
+    """The same, for a search, which has checked the plan and knows its memory."""
+    return _measure(job, plan, lambda trace: {"time": trace.time})["time"]
+
+
 def _allocations(trace: Trace) -> dict[str, int]:
     """What the fullest device holds at its peak, by name."""
     nothing = dict.fromkeys([*Memory.__annotations__, *WORKSPACE], 0)
