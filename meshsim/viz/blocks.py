@@ -48,6 +48,7 @@ class Blocks:
         order = (apart, *sides, self.replicated)
         # By panel, row and column, the ranks that hold the block.
         self.holders = mesh.groups([*itertools.chain(*order)]).reshape([*map(tiled.count, order)])
+        self.count = self.holders[..., 0].size
         self.is_elided = False
 
     def extents(self, dim: int | None, most: int) -> list[_Extent]:

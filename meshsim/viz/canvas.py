@@ -103,7 +103,7 @@ def describe(
     """Name the plot and its axes. The note goes at the bottom, and says how to read it."""
     # It starts at the left, so that a long one runs on over the key and not off the page.
     title = _wrapped(ax, title, _TITLE_SIZE)
-    ax.set_title(title, x=0, ha="left", fontsize=_TITLE_SIZE, color=INK, **PLAIN)
+    ax.set_title(title, x=0, y=1, ha="left", fontsize=_TITLE_SIZE, color=INK, **PLAIN)
     ax.set_xlabel(x, fontsize=FONT_SIZE, **PLAIN)
     ax.set_ylabel(y, fontsize=FONT_SIZE, **PLAIN)
     if note:

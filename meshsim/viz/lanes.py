@@ -20,7 +20,7 @@ PASSES = ("forward", "backward", "backward for the input", "backward for the wei
 _FEW_RANKS = 16
 _FEW_TASKS = 500
 _MOST_STREAMS = 8
-_MOST_PASSES_NUMBERED = 128  # in all rows together
+_MOST_PASSES_NUMBERED = 128  # in all rows together, and a third of that fit in one
 _NARROWEST_LABELLED = 0.06  # of the whole time
 _LEAST_OVERLAP = 0.01  # of the whole time; less would not be seen
 _ROUNDING = 1e-9
@@ -73,7 +73,7 @@ class Rows:
         self.notes: list[str] = []
 
         chosen = self._choose(most)
-        self._most_passes = _MOST_PASSES_NUMBERED // max(1, len(chosen))
+        self._most_passes = _MOST_PASSES_NUMBERED // max(3, len(chosen))
         if by_stream:
             split = self._by_stream
         elif any(self._overlap(tasks) > _LEAST_OVERLAP * run.time for _, tasks in chosen):
@@ -167,7 +167,7 @@ class Rows:
         critical = merged(self._times(tasks[self._is_critical[tasks]]))
         tasks = tasks[self._is_drawn[tasks]]
         times = self._times(tasks)
-        label = run.priced.label_of[run.operation[tasks]] * self._computes[tasks]
+        label = np.where(self._computes[tasks], run.priced.label_of[run.operation[tasks]], 0)
         activity = self._activity_of_label[label] + self._activity_of_row[run.row[tasks]]
         used = np.flatnonzero(np.bincount(activity))
         by_activity = {self._names[each]: merged(times[activity == each]) for each in used}

@@ -102,7 +102,7 @@ def _colors_of(kinds: list[str]) -> list[str]:
     """The first of each usual kind has the same colour in every plot. Others take what is left."""
     usual = {kind: color for kind, color in _USUAL_COLORS.items() if kind in kinds}
     spare = itertools.cycle([color for color in CATEGORIES if color not in usual.values()])
-    return [usual.pop(kind, None) or next(spare) for kind in kinds]
+    return [usual.pop(kind) if kind in usual else next(spare) for kind in kinds]
 
 
 def link_load(priced: Priced, *, ax: Axes | None = None) -> Axes:

@@ -16,6 +16,7 @@ from meshsim.viz.labels import Box, label_boxes, short
 from meshsim.viz.sampling import GAP, GAP_NOTE
 
 _ACROSS = 3
+_MOST_BLOCKS_IN_ALL = 100  # past this, fewer are shown along each side
 # A stage is one unit wide and high.
 _ARROW = 0.7
 _ROW_PITCH = 1.4
@@ -46,9 +47,11 @@ def reshard(plan: ReshardPlan, *, ax: Axes | None = None) -> Axes:
     width = columns * (1 + _ARROW) - _ARROW - left
     ax = axes_for(ax, max(4.5, 2.25 * width), 0.8 + 2.7 * rows)
     as_diagram(ax, Box(left, -0.26, width, _ROW_PITCH * rows - 0.1))
+    is_crowded = sum(min(blocks.count, MOST_BLOCKS**2) for blocks in stages) > _MOST_BLOCKS_IN_ALL
+    most = MOST_BLOCKS - 2 if is_crowded else MOST_BLOCKS
     for index, blocks in enumerate(stages):
         x, y = index % columns * (1 + _ARROW), index // columns * _ROW_PITCH
-        _draw_stage(ax, blocks, Box(x, y, 1, 1))
+        _draw_stage(ax, blocks, Box(x, y, 1, 1), most)
         held = f"up to {format_size(blocks.tiled.tile_bytes)} a device"
         wordings = [f"{spec_label(blocks.tiled.spec)}\n{held}", held]
         label_boxes(ax, [Box(x - 0.25, y - 0.26, 1.5, 0.24)], [wordings])
@@ -77,7 +80,7 @@ def _draw_step(ax: Axes, step: ReshardStep, left: float, top: float) -> None:
     label_boxes(ax, [Box(left, top + 0.54, _ARROW, 0.26)], [[cost]], [MUTED])
 
 
-def _draw_stage(ax: Axes, blocks: Blocks, area: Box) -> None:
+def _draw_stage(ax: Axes, blocks: Blocks, area: Box, most: int) -> None:
     """Its panels go one under another."""
     panels = blocks.panels(3)
     filled = sum(panel != GAP for panel in panels)
@@ -92,5 +95,5 @@ def _draw_stage(ax: Axes, blocks: Blocks, area: Box) -> None:
             label_boxes(
                 ax, [between], [[f"{sign} ⋯ {sign}" if before == GAP else sign]], fontsize=11
             )
-        blocks.draw(ax, panel, area._replace(y=y, height=height), MOST_BLOCKS // filled)
+        blocks.draw(ax, panel, area._replace(y=y, height=height), most // filled)
         y += height + _BETWEEN_PANELS

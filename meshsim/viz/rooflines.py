@@ -90,7 +90,7 @@ def roofline(
 
 def _by_name(kernels: Kernels | Mapping[str, Kernels]) -> dict[str, list[Kernel]]:
     """Kernels that were given no names go by their kind."""
-    series = defaultdict(list)
+    series: dict[str, list[Kernel]] = defaultdict(list)
     if isinstance(kernels, Mapping):
         for name, given in kernels.items():
             series[short(name, 48)] += _listed(given)

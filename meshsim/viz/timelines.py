@@ -237,11 +237,10 @@ def _draw_labels(ax: Axes, strips: Sequence[_Strip], colors: Mapping[str, str]) 
 
 
 def _underline(ax: Axes, strips: Sequence[_Strip]) -> Artist:
-    lines = [
-        [(start, strip.top + strip.height), (end, strip.top + strip.height)]
-        for strip in strips
-        for start, end in strip.lane.critical.tolist()
-    ]
+    lines = []
+    for strip in strips:
+        y = strip.top + 1.08 * strip.height
+        lines += [[(start, y), (end, y)] for start, end in strip.lane.critical.tolist()]
     drawn = LineCollection(lines, colors=INK, linewidths=2.2, zorder=4, gid="critical path")
     ax.add_collection(drawn, autolim=False)
     return Line2D([], [], color=INK, linewidth=2.2)

@@ -124,7 +124,7 @@ def test_picking_a_serving_plan_shows_what_serve_predicts():
     explorer.controls["plan"].value = len(found.front) - 1
     alone = ms.inference.serve("llama3-8b", ms.training.Parallelism(tp=8), *job, concurrency=1)
     assert f"each later one {format_time(alone.tpot)}" in explorer.text
-    front, decode, _ = explorer.pictures
+    front, decode = explorer.pictures
     explorer.controls["phase"].value = "prefill"
     assert explorer.pictures[0] == front
     assert explorer.pictures[1] != decode

@@ -54,6 +54,7 @@ class AlgorithmExplorer(Explorer):
         sizes = sorted({*_SIZES, nbytes})
         self._sizes = sizes_across(sizes)
         self._curves = Backdrop(lambda: self._draw_curves(on, axis))
+        self._one_step = functools.lru_cache(_one_step)  # sliding the size does not redraw it
         controls = {
             "algorithm": dropdown("algorithm", [(n, n) for n in self._algorithms], name, "22em"),
             "step": counter("step"),
@@ -83,7 +84,7 @@ class AlgorithmExplorer(Explorer):
         )
         step = self.controls["step"]
         step.max = drawn.steps
-        pictures = [_one_step(drawn, step.value), self._marked_curves(algorithm, nbytes)]
+        pictures = [self._one_step(drawn, step.value), self._marked_curves(algorithm, nbytes)]
         return View(_summary(estimate, drawn), pictures)
 
     def _marked_curves(self, algorithm: str | Schedule, nbytes: int) -> bytes:
@@ -106,7 +107,6 @@ class AlgorithmExplorer(Explorer):
         return self._curves.under([*curve, *dot, label])
 
 
-@functools.lru_cache(maxsize=64)  # so that sliding the size does not draw it again
 def _one_step(schedule: Schedule, step: int) -> bytes:
     def plot() -> Axes:
         ax = axes_for(None, 4.8, _HEIGHT)

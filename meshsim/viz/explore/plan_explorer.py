@@ -1,5 +1,7 @@
 """A plan to pick on a search's front, and its timeline and memory."""
 
+import copy
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -13,6 +15,7 @@ from meshsim.viz.explore.widget import Explorer, View, dropdown
 from meshsim.viz.fronts import Prediction, front, places_of
 from meshsim.viz.live_memory import memory
 from meshsim.viz.timelines import timeline
+from meshsim.workloads.traces import Trace
 
 _PHASES = [("decode: one more token", "decode"), ("prefill: a batch of prompts", "prefill")]
 
@@ -28,6 +31,7 @@ class PlanExplorer(Explorer):
         if not self._predictions:
             raise FormatError("viz.explore.plans needs a plan to show, and this ranking is empty.")
         self._front = Backdrop(lambda: front(ranking))
+        self._views: dict[tuple[object, ...], View] = {}
         options = [(_label(each), index) for index, each in enumerate(self._predictions)]
         controls = {"plan": dropdown("plan", options, 0, "56em")}
         if isinstance(ranking, inference.Ranking):
@@ -35,25 +39,30 @@ class PlanExplorer(Explorer):
         super().__init__([controls])
 
     def _view(self) -> View:
-        chosen = self._predictions[self.controls["plan"].value]
+        choice = tuple(control.value for control in self.controls.values())
+        if choice not in self._views:
+            self._views[choice] = self._draw(*choice)
+        return self._views[choice]
+
+    def _draw(self, plan: int, phase: str = "") -> View:
+        chosen = copy.copy(self._predictions[plan])  # or the ranking would keep each large trace
         if isinstance(chosen, training.Step):
             trace = chosen.trace
         else:
-            trace = chosen.decode if self.controls["phase"].value == "decode" else chosen.prefill
+            trace = chosen.decode if phase == "decode" else chosen.prefill
         ring = self._front.ax.plot(
             *places_of([chosen]), "o", color=INK, fillstyle="none", ms=15, mew=2, clip_on=False
         )
-        above = Backdrop(lambda: timeline(trace))
-        below = rendered(lambda: memory(trace, ax=_lined_up_under(above.ax)))
-        return View(_summary(chosen), [self._front.under(ring), above.under([]), below])
+        return View(_summary(chosen), [self._front.under(ring), rendered(lambda: _plot(trace))])
 
 
-def _lined_up_under(timeline: Axes) -> Axes:
-    """Axes on a figure of their own, on which a moment is as far across as on the timeline."""
-    zero, end = timeline.transData.transform([(0, 0), (timeline.get_xlim()[1], 0)])[:, 0]
-    width = timeline.figure.bbox.width
-    figure = Figure((width / timeline.figure.dpi, 2.3))
-    return figure.add_axes((zero / width, 0.31, (end - zero) / width, 0.55))
+def _plot(trace: Trace) -> Axes:
+    """The timeline above the memory. Fixed margins save time, and keep both from jumping."""
+    figure = Figure((10, 6.4))
+    timeline(trace, ax=figure.add_axes((0.15, 0.53, 0.64, 0.42)))
+    ax = memory(trace, ax=figure.add_axes((0.15, 0.11, 0.64, 0.21)))
+    ax.set_xlim(figure.axes[0].get_xlim())
+    return ax
 
 
 def _label(each: Prediction) -> str:
