@@ -9,6 +9,7 @@ from reshard_checks import all_specs, check_reshard, numbered, scattered
 
 import meshsim as ms
 from meshsim import Mesh, P, ShardingError
+from meshsim.arrays.resharding import shared_tables
 from meshsim.topology import cluster, ring
 
 # The links are slow, so that even small arrays are worth a plan of several steps.
@@ -174,3 +175,24 @@ X = ms.abstract((8, 8), "float32", FLAT, P("x"))
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ShardingError, match=message):
         call()
+
+
+def test_a_plan_does_not_depend_on_what_was_planned_before():
+    def plan(machine, shape, dtype):
+        mesh = ms.Mesh({"x": 2, "y": 8}, ms.hardware(machine, 2))
+        x = ms.abstract(shape, dtype, mesh, P("x", unreduced={"y"}))
+        return str(ms.plan_reshard(x, P("y", "x")))
+
+    def alone(*case):
+        shared_tables._table.cache_clear()
+        return plan(*case)
+
+    cases = [
+        ("dgx-h100", (4096, 4096), "float32"),
+        ("dgx-h100", (4096, 4096), "int8"),
+        ("dgx-h100", (37, 9), "float32"),
+        ("dgx-a100", (4096, 4096), "float32"),
+    ]
+    expected = [alone(*case) for case in cases]
+    assert len(set(expected)) == len(cases)
+    assert [plan(*case) for case in cases] == expected

@@ -91,17 +91,22 @@ class Bounds:
         memo = memo_of(mesh.topology)
         self._latency = remember(memo, _least_latency, lambda: _least_latency(mesh.topology))
         self._levels = remember(memo, (mesh_key(mesh), _regions), lambda: _regions(mesh))
-        self._known_digits: dict[Cuts, dict[tuple[int, int], str]] = {}
+        self._known_digits: dict[Cuts, dict[tuple[int, int], str]] = request.table("digits")
         self._known_tiles: dict[tuple[Cuts, frozenset[str]], list[float]] = {}
         self._nbytes = request.source.piece_bytes
+        regions = tuple((*parts.items(), bandwidth) for parts, bandwidth in self._levels)
+        self._of_moves: dict[Move, float] = request.table(("bounds", self._latency, regions))
         self._loose = request.filled.union(request.spare if request.open_dimensions else ())
 
     def of_move(self, move: Move) -> float:
         # Before it has arrived, the other mesh may have the same devices in the same places.
         if move.kind in LOCAL or not move.before.arrived:
             return 0.0
-        summed = frozenset(move.axes if move.kind in REDUCTIONS else ())
-        return self._seconds(move.before.cuts, move.after.cuts, summed, frozenset())
+        if (seconds := self._of_moves.get(move)) is None:
+            summed = frozenset(move.axes if move.kind in REDUCTIONS else ())
+            seconds = self._seconds(move.before.cuts, move.after.cuts, summed, frozenset())
+            self._of_moves[move] = seconds
+        return seconds
 
     def to_finish(self, stage: ReshardStage) -> float:
         request = self.request
@@ -143,11 +148,12 @@ class Bounds:
     def _digits(self, cuts: Cuts) -> dict[tuple[int, int], str]:
         """An axis chooses one digit of an index: (the dimension, the blocks cut before it)."""
         if (digits := self._known_digits.get(cuts)) is None:
-            digits = self._known_digits[cuts] = {}
+            digits = {}
             sizes = self.request.sizes[1]
             for d, axes in enumerate(cuts):
                 blocks = 1
                 for name in axes:
                     digits[d, blocks] = name
                     blocks *= sizes[name]
+            self._known_digits[cuts] = digits
         return digits

@@ -6,7 +6,7 @@ import numpy as np
 
 from meshsim.arrays.resharding.moves import LOCAL, Move, shared_depth
 from meshsim.arrays.resharding.overlap import Side, TileOverlap
-from meshsim.arrays.resharding.request import Grid, ReshardRequest, ReshardStage
+from meshsim.arrays.resharding.request import ReshardRequest, ReshardStage
 from meshsim.arrays.spec_rules import Axes
 from meshsim.cost.estimates import Estimate, cheapest
 from meshsim.cost.exchanges import direct_sends, estimate_outline
@@ -36,8 +36,7 @@ class Prices:
         self._overlaps: dict[tuple[ReshardStage, ReshardStage], TileOverlap] = {}
         self._routed: set[tuple[str, frozenset[str]]] = set()
         self._quotes: dict[object, Quote] = {}
-        self._keys: dict[object, _Key] = {}
-        self._seconds: dict[object, float] = {}
+        self._keys: dict[Move, _Key] = request.table("price keys")
 
     def overlap(self, before: ReshardStage, after: ReshardStage) -> TileOverlap:
         """Of two stages with the same partial sums."""
@@ -87,9 +86,7 @@ class Prices:
                 self._quotes[move] = self._exchange(move)
             return self._quotes[move]
         request = self.request
-        arrived = move.before.arrived
-        grids = (request.grid(stage.cuts, arrived) for stage in (move.before, move.after))
-        key = self._key(move.kind, move.axes, arrived, *grids)
+        key = self._key(move)
         if key not in self._quotes:
             mesh = request.mesh_of(move.before)
             axes = in_rank_order(mesh, move.axes)
@@ -97,31 +94,25 @@ class Prices:
             self._quotes[key] = Quote(axes, _collective(move.kind, key[-1], place(mesh, axes)))
         return self._quotes[key]
 
-    def known_seconds(self, move: Move, grid: Grid) -> float | None:
-        """Its price, if that takes no work: it is local, or a collective like one priced before.
-
-        `grid` is that of the stage that it leaves.
-        """
-        kind, axes, _, (cuts, _, arrived) = move
-        if kind in LOCAL:
+    def known_seconds(self, move: Move) -> float | None:
+        """Its price, if that takes no work: it is local, or a collective like one priced before."""
+        if move.kind in LOCAL:
             return 0.0
-        if kind == "exchange":
-            return None
-        alike = kind, axes, arrived, grid, self.request.grid(cuts, arrived)
-        if (seconds := self._seconds.get(alike)) is None:
-            quote = self._quotes.get(self._key(*alike))
-            if quote and quote.estimate:
-                seconds = self._seconds[alike] = quote.estimate.time
-        return seconds
+        quote = None if move.kind == "exchange" else self._quotes.get(self._key(move))
+        return quote.estimate.time if quote and quote.estimate else None
 
-    def _key(self, kind: str, axes: Axes, arrived: bool, before: Grid, after: Grid) -> _Key:
+    def _key(self, move: Move) -> _Key:
         """What a collective's price depends on."""
-        if (key := self._keys.get((kind, axes, arrived, before, after))) is None:
+        if (key := self._keys.get(move)) is None:
+            kind, axes, (before, _, arrived), after = move
+            request = self.request
             # A library pads uneven parts to the largest, and each is the finer of the two blocks.
-            parts = 1 if kind == "all_reduce" else self.request.count(axes, arrived)
-            nbytes = parts * self.request.tile_bytes(tuple(map(max, before, after)))
-            key = kind, frozenset(axes), arrived, nbytes
-            self._keys[kind, axes, arrived, before, after] = key
+            parts = 1 if kind == "all_reduce" else request.count(axes, arrived)
+            finer = tuple(
+                map(max, request.grid(before, arrived), request.grid(after.cuts, arrived))
+            )
+            nbytes = parts * request.tile_bytes(finer)
+            key = self._keys[move] = kind, frozenset(axes), arrived, nbytes
         return key
 
     def _exchange(self, move: Move) -> Quote:

@@ -1,13 +1,14 @@
 """What the planner is asked, and the stages that it passes through."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from meshsim.arrays.resharding.shared_tables import shared_table
 from meshsim.arrays.spec_rules import Axes
 from meshsim.arrays.tiling import Tiling, tiling
 from meshsim.errors import ShardingError
@@ -118,6 +119,11 @@ class ReshardRequest:
             self.source.shape, self.source.dtype, spec, axis_sizes_of(self.mesh_of(stage))
         )
 
+    def table(self, name: Hashable) -> dict[Any, Any]:
+        """A cache that requests share if their arrays' sizes and their meshes' shapes agree."""
+        meshes = axis_sizes_of(self.source_mesh), axis_sizes_of(self.mesh)
+        return shared_table((self.source.shape, self.source.dtype.itemsize, meshes), name)
+
     def count(self, axes: Iterable[str], arrived: bool = True) -> int:
         return math.prod(map(self.sizes[arrived].__getitem__, axes))
 
@@ -130,7 +136,7 @@ class ReshardRequest:
 
     @cached_property
     def _grids(self) -> tuple[dict[Cuts, Grid], ...]:
-        return {}, {}
+        return self.table("grids before"), self.table("grids after")
 
     def tile_of(self, cuts: Cuts, arrived: bool = True) -> int:
         """The bytes of the largest block. The search asks this of every move, so it is kept."""
@@ -140,18 +146,12 @@ class ReshardRequest:
 
     @cached_property
     def _tiles(self) -> tuple[dict[Cuts, int], ...]:
-        return {}, {}
+        return self.table("tiles before"), self.table("tiles after")
 
     def tile_bytes(self, grid: Grid) -> int:
         """The largest block is ceil(size / blocks) long, in whatever order axes cut it."""
-        if (tile := self._tiles_by_grid.get(grid)) is None:
-            lengths = [-(-size // n) for size, n in zip(self.source.shape, grid, strict=True)]
-            tile = self._tiles_by_grid[grid] = math.prod(lengths) * self.source.dtype.itemsize
-        return tile
-
-    @cached_property
-    def _tiles_by_grid(self) -> dict[Grid, int]:
-        return {}
+        lengths = [-(-size // n) for size, n in zip(self.source.shape, grid, strict=True)]
+        return math.prod(lengths) * self.source.dtype.itemsize
 
     @cached_property
     def limit(self) -> int:

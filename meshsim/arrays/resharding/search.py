@@ -84,18 +84,16 @@ class Search:
         if self._left.moves < 0 and not self._graph.is_on_a_sure_way(path.stage):
             return
         is_timed = self.request.objective == "time"
-        moves, looked_at = self._graph.moves(
-            path.stage, path.moves[-1].kind if path.moves else None
-        )
+        last = path.moves[-1].kind if path.moves else None
+        moves, looked_at = self._graph.moves(path.stage, last)
         self._left.moves -= looked_at
         _, so_far, calls_so_far = path.cost
-        grid = self.request.grid(path.stage.cuts, path.stage.arrived)
         for move in moves:
             after = move.after
             quickest = self._quickest.get(after, math.inf)
             if so_far > quickest or after in self._settled:
                 continue
-            known = self.prices.known_seconds(move, grid) if is_timed else None
+            known = self.prices.known_seconds(move) if is_timed else None
             seconds = self._bounds.of_move(move) if known is None else known
             if (time := so_far + _picoseconds(seconds)) > quickest:
                 continue
