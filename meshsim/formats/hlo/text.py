@@ -92,7 +92,7 @@ def parse_shape(text: str) -> Shape:
     """An array's type or, for a tuple, a list of them.
 
     >>> parse_shape("(s32[], bf16[8,4]{1,0:T(8,128)})")
-    [Array(dtype='int32', dims=()), Array(dtype='bfloat16', dims=(8, 4))]
+    [ArrayType(dtype='int32', dims=()), ArrayType(dtype='bfloat16', dims=(8, 4))]
     """
     tuples: list[list[Shape]] = [[]]
     for token in re.finditer(rf"{_ARRAY.pattern}|[()]", text):
