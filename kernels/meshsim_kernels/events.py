@@ -17,7 +17,7 @@ from meshsim_kernels.sharing import Sharing, join, leave, share_out
 SIMULTANEOUS = 1e-11
 
 
-class Work(NamedTuple):
+class Transfers(NamedTuple):
     """Transfers, in order of step. A route has one sender, so it carries one at a time."""
 
     step: Ints
@@ -41,7 +41,7 @@ class Progress(NamedTuple):
     ended: Ints  # one element: how many transfers
 
 
-def new_progress(work: Work, endpoints: int) -> Progress:
+def new_progress(work: Transfers, endpoints: int) -> Progress:
     transfers, routes = len(work.step), len(work.size)
     return Progress(
         start=np.empty(transfers),
@@ -59,7 +59,7 @@ def new_progress(work: Work, endpoints: int) -> Progress:
 
 @kernel
 def run_unshared(
-    work: Work, routes: Routes, bandwidth: Floats, start: Floats, end: Floats, endpoints: int
+    work: Transfers, routes: Routes, bandwidth: Floats, start: Floats, end: Floats, endpoints: int
 ) -> bool:
     """Time the transfers step by step, with no events. False, at once, if two meet on a link.
 
@@ -89,7 +89,9 @@ def run_unshared(
 
 
 @helper
-def _start_what_is_ready(work: Work, p: Progress, heap: Heap, endpoint: int, now: float) -> None:
+def _start_what_is_ready(
+    work: Transfers, p: Progress, heap: Heap, endpoint: int, now: float
+) -> None:
     first = p.unfinished[endpoint]
     stop = p.agenda_starts[endpoint + 1]
     while first < stop and p.end[p.agenda[first]] >= 0:
@@ -109,7 +111,7 @@ def _start_what_is_ready(work: Work, p: Progress, heap: Heap, endpoint: int, now
 
 
 @lean_kernel
-def begin(work: Work, p: Progress, heap: Heap) -> None:
+def begin(work: Transfers, p: Progress, heap: Heap) -> None:
     """Draw up each endpoint's agenda, and start its first step."""
     for route in work.route:
         p.agenda_starts[work.sender[route] + 1] += 1
@@ -129,7 +131,9 @@ def begin(work: Work, p: Progress, heap: Heap) -> None:
 
 
 @lean_kernel
-def advance(work: Work, routes: Routes, p: Progress, s: Sharing, heap: Heap, budget: int) -> None:
+def advance(
+    work: Transfers, routes: Routes, p: Progress, s: Sharing, heap: Heap, budget: int
+) -> None:
     """Handle events until none is left, or about `budget` flows have been looked at."""
     while heap.size[0] and budget > 0:
         now = heap.due[0]

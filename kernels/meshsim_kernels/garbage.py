@@ -8,10 +8,11 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """For code that makes many objects and few cycles. It can also decorate a function."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # whoever paused it, perhaps on another thread, will start it again
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

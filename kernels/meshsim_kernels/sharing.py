@@ -2,7 +2,8 @@
 
 A flow is a route with bytes on it. When one starts or ends, only the flows that are connected to it
 through shared links can change their rate, so only those are looked at. When flows only end, those
-that were slower than all of them are held back elsewhere, and do not change either.
+that were slower than all of them are held back elsewhere, and do not change either. Each link keeps
+its flows in order of rate, so the slow ones are not even read.
 """
 
 from typing import NamedTuple
@@ -12,24 +13,29 @@ import numpy as np
 from meshsim_kernels.jit import Flags, Floats, Ints, helper, subroutine
 from meshsim_kernels.routes import Routes
 
+_TIE = 1 + 1e-10  # links whose levels are this close fill together
+
 
 class Sharing(NamedTuple):
-    """An *entry* is one link of one route: an index into `Routes.links`."""
+    """An *entry* is one link of one route: an index into `Routes.links`.
+
+    The entries that use link l now have the *places* from first_place[l] up to end_place[l]:
+    first those that have a rate, slowest first, and then the `waiting[l]` that have none yet.
+    """
 
     bandwidth: Floats  # by link
-    first_user: Ints  # the entries that use link l now are users[first_user[l] :][: user_count[l]]
-    user_count: Ints
-    users: Ints
-    # These two lie beside `users`, so that going through a link's flows reads memory in order.
-    user_rate: Floats
-    user_share: Floats
-    place: Ints  # by entry, its index in users
-    route: Ints  # by entry
-    room: Floats  # by link, the bandwidth not yet given out
-    demand: Floats  # the sum of the shares of its flows that have no rate yet
-    waiting: Ints  # how many those are
+    first_place: Ints
+    end_place: Ints
+    waiting: Ints
+    demand: Floats  # the sum of the shares of those that wait
+    room: Floats  # the bandwidth not yet given out
+    entry_at: Ints  # by place
+    flow_at: Ints
+    room_after: Floats  # what is left of the link by the flows up to this place
+    place: Ints  # by entry
     link_listed: Flags
     listed_links: Ints  # the links whose flows may change
+    fills_at: Floats  # beside those, a rate below which each is not full
     listed_flows: Ints
     rate: Floats  # by route; negative while it is being decided
     listed: Ints  # one element: how many links
@@ -41,20 +47,21 @@ def new_sharing(routes: Routes, bandwidth: Floats) -> Sharing:
     links = len(bandwidth)
     entries = int(routes.starts[-1])
     most_users = np.bincount(routes.links[:entries], minlength=links)
+    first_place = np.cumsum(most_users) - most_users
     return Sharing(
         bandwidth=bandwidth,
-        first_user=np.cumsum(most_users) - most_users,
-        user_count=np.zeros(links, np.int64),
-        users=np.empty(entries, np.int64),
-        user_rate=np.empty(entries),
-        user_share=np.empty(entries),
-        place=np.empty(entries, np.int64),
-        route=np.repeat(np.arange(flows), np.diff(routes.starts)),
-        room=np.empty(links),
-        demand=np.empty(links),
+        first_place=first_place,
+        end_place=first_place.copy(),
         waiting=np.empty(links, np.int64),
+        demand=np.empty(links),
+        room=np.empty(links),
+        entry_at=np.empty(entries, np.uint32),
+        flow_at=np.empty(entries, np.uint32),
+        room_after=np.empty(entries),
+        place=np.empty(entries, np.uint32),
         link_listed=np.zeros(links, bool),
         listed_links=np.empty(links, np.int64),
+        fills_at=np.empty(links),
         listed_flows=np.empty(flows, np.int64),
         rate=np.zeros(flows),
         listed=np.zeros(1, np.int64),
@@ -68,6 +75,15 @@ def _list_link(s: Sharing, link: int) -> None:
         s.link_listed[link] = True
         s.listed_links[s.listed[0]] = link
         s.listed[0] += 1
+        s.waiting[link] = 0
+        s.demand[link] = 0.0
+
+
+@helper
+def _put(s: Sharing, place: int, entry: int, flow: int) -> None:
+    s.entry_at[place] = entry
+    s.flow_at[place] = flow
+    s.place[entry] = place
 
 
 @helper
@@ -75,56 +91,76 @@ def join(s: Sharing, routes: Routes, flow: int) -> None:
     s.floor[0] = 0.0
     for entry in range(routes.starts[flow], routes.starts[flow + 1]):
         link = routes.links[entry]
-        s.place[entry] = place = s.first_user[link] + s.user_count[link]
-        s.users[place] = entry
-        s.user_rate[place] = 0.0
-        s.user_share[place] = routes.shares[entry]
-        s.user_count[link] += 1
+        _put(s, s.end_place[link], entry, flow)
+        s.end_place[link] += 1
         _list_link(s, link)
 
 
 @helper
 def leave(s: Sharing, routes: Routes, flow: int) -> None:
+    """The link's last flow takes its place. That upsets the order only above the floor."""
     s.floor[0] = min(s.floor[0], s.rate[flow] * (1 - 1e-9))
     for entry in range(routes.starts[flow], routes.starts[flow + 1]):
         link = routes.links[entry]
-        s.user_count[link] -= 1
-        place = s.place[entry]
-        last = s.first_user[link] + s.user_count[link]
-        s.users[place] = s.users[last]
-        s.place[s.users[last]] = place
-        s.user_rate[place], s.user_share[place] = s.user_rate[last], s.user_share[last]
+        s.end_place[link] -= 1
+        last = s.end_place[link]
+        _put(s, s.place[entry], s.entry_at[last], s.flow_at[last])
         _list_link(s, link)
 
 
 @helper
 def _list_connected(s: Sharing, routes: Routes) -> int:
     """Spread from the listed links to their flows, those flows' links, and so on."""
+    floor = s.floor[0]
     flows = i = 0
     while i < s.listed[0]:
         link = s.listed_links[i]
         i += 1
-        floor = s.floor[0]
-        taken = 0.0
-        demand = 0.0
-        waiting = 0
-        for user in range(s.first_user[link], s.first_user[link] + s.user_count[link]):
-            if s.user_rate[user] < floor:
-                taken += s.user_rate[user] * s.user_share[user]
+        s.room[link] = s.bandwidth[link]
+        for place in range(s.end_place[link] - 1, s.first_place[link] - 1, -1):
+            flow = s.flow_at[place]
+            if s.rate[flow] < 0:
                 continue
-            demand = demand + s.user_share[user]
-            waiting = waiting + 1
-            flow = s.route[s.users[user]]
-            if s.rate[flow] >= 0:
-                s.rate[flow] = -1.0
-                s.listed_flows[flows] = flow
-                flows += 1
-                for entry in range(routes.starts[flow], routes.starts[flow + 1]):
-                    _list_link(s, routes.links[entry])
-        s.room[link] = s.bandwidth[link] - taken
-        s.demand[link] = demand
-        s.waiting[link] = waiting
+            if s.rate[flow] < floor:
+                s.room[link] = s.room_after[place]
+                break
+            s.rate[flow] = -1.0
+            s.listed_flows[flows] = flow
+            flows += 1
+            for entry in range(routes.starts[flow], routes.starts[flow + 1]):
+                crossed = routes.links[entry]
+                _list_link(s, crossed)
+                s.waiting[crossed] += 1
+                s.demand[crossed] += routes.shares[entry]
     return flows
+
+
+@helper
+def _level_of(s: Sharing, link: int) -> float:
+    """The rate at which its waiting flows would fill it."""
+    return float(s.room[link] / s.demand[link]) if s.waiting[link] else np.inf
+
+
+@helper
+def _next_level(s: Sharing, live: int) -> tuple[int, float]:
+    """Drop the links that are done. Returns how many are left, and where the next one fills.
+
+    Fixing the slowest flows only leaves more for the others, so a level known to be high stays so.
+    """
+    level = np.inf
+    i = 0
+    while i < live:
+        if s.fills_at[i] < level:
+            link = s.listed_links[i]
+            if not s.waiting[link]:
+                live -= 1
+                s.listed_links[i] = s.listed_links[live]
+                s.fills_at[i] = s.fills_at[live]
+                continue
+            s.fills_at[i] = _level_of(s, link)
+            level = min(level, s.fills_at[i])
+        i += 1
+    return live, level
 
 
 @subroutine
@@ -134,38 +170,34 @@ def share_out(s: Sharing, routes: Routes) -> int:
     Progressive filling: raise all rates together, and fix those that cross a link as it fills.
     """
     flows = _list_connected(s, routes)
-    live, floor = s.listed[0], s.floor[0]
+    live = s.listed[0]
+    rate = s.floor[0]
     s.listed[0] = 0
     s.floor[0] = np.inf
     for i in range(live):
         s.link_listed[s.listed_links[i]] = False
+        s.fills_at[i] = 0.0
     while live:
-        level = np.inf
-        kept = 0
+        live, level = _next_level(s, live)
+        rate = max(rate, level)  # or rounding might put a link's flows out of order
         for i in range(live):
             link = s.listed_links[i]
-            if s.waiting[link]:
-                level = min(level, s.room[link] / s.demand[link])
-                s.listed_links[kept] = link
-                kept += 1
-        live = kept
-        for i in range(live):
-            link = s.listed_links[i]
-            if s.waiting[link] and s.room[link] / s.demand[link] <= level * (1 + 1e-10):
-                for user in range(s.first_user[link], s.first_user[link] + s.user_count[link]):
-                    if s.user_rate[user] >= floor:
-                        _fix_rate(s, routes, s.route[s.users[user]], level)
+            if s.fills_at[i] <= level * _TIE and _level_of(s, link) <= level * _TIE:
+                while s.waiting[link]:
+                    _fix_rate(s, routes, s.flow_at[s.end_place[link] - s.waiting[link]], rate)
     return flows
 
 
 @helper
 def _fix_rate(s: Sharing, routes: Routes, flow: int, rate: float) -> None:
-    if s.rate[flow] < 0:
-        s.rate[flow] = rate
-        for entry in range(routes.starts[flow], routes.starts[flow + 1]):
-            link = routes.links[entry]
-            s.user_rate[s.place[entry]] = rate
-            s.room[link] -= rate * routes.shares[entry]
-            # Rounding must not leave a link that still has flows with no demand.
-            s.demand[link] = max(s.demand[link] - routes.shares[entry], 1e-300)
-            s.waiting[link] -= 1
+    s.rate[flow] = rate
+    for entry in range(routes.starts[flow], routes.starts[flow + 1]):
+        link = routes.links[entry]
+        first_waiting = s.end_place[link] - s.waiting[link]
+        _put(s, s.place[entry], s.entry_at[first_waiting], s.flow_at[first_waiting])
+        _put(s, first_waiting, entry, flow)
+        s.waiting[link] -= 1
+        s.room[link] -= rate * routes.shares[entry]
+        s.room_after[first_waiting] = s.room[link]
+        # Rounding must not leave a link that still has flows with no demand.
+        s.demand[link] = max(s.demand[link] - routes.shares[entry], 1e-300)

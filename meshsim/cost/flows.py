@@ -10,7 +10,7 @@ from meshsim.topology import Topology
 from meshsim.topology.network import Floats
 from meshsim.topology.parts import checked_rank, router_of
 from meshsim.units import Quantity, parse_size
-from meshsim_kernels.events import Work, advance, begin, new_progress, run_unshared
+from meshsim_kernels.events import Transfers, advance, begin, new_progress, run_unshared
 from meshsim_kernels.heap import new_heap
 from meshsim_kernels.routes import Routes
 from meshsim_kernels.sharing import new_sharing
@@ -30,7 +30,7 @@ def within_transfer_limit(transfers: int) -> None:
 
 
 def run_flows(
-    work: Work,
+    transfers: Transfers,
     routes: Routes,
     bandwidth: Floats,
     endpoints: int,
@@ -38,16 +38,16 @@ def run_flows(
     tick: Callable[[], object] | None = None,
 ) -> tuple[Floats, Floats]:
     """The start and end of each transfer. `tick` is called often, and may raise to give up."""
-    start, end = np.empty(len(work.step)), np.empty(len(work.step))
-    if run_unshared(work, routes, bandwidth, start, end, endpoints):
+    start, end = np.empty(len(transfers.step)), np.empty(len(transfers.step))
+    if run_unshared(transfers, routes, bandwidth, start, end, endpoints):
         return start, end
-    state = new_progress(work, endpoints)
+    state = new_progress(transfers, endpoints)
     sharing = new_sharing(routes, bandwidth)
-    heap = new_heap(len(work.size))
-    begin(work, state, heap)
-    with ProgressBar("simulating transfers", len(work.step), progress) as bar:
+    heap = new_heap(len(transfers.size))
+    begin(transfers, state, heap)
+    with ProgressBar("simulating transfers", len(transfers.step), progress) as bar:
         while heap.size[0]:
-            advance(work, routes, state, sharing, heap, _SLICE)
+            advance(transfers, routes, state, sharing, heap, _SLICE)
             bar.show(int(state.ended[0]))
             if tick:
                 tick()
@@ -84,5 +84,5 @@ def simulate_flows(
         )
     routes = router_of(topology).routes(pairs)
     zeros = np.zeros(len(listed), np.int64)
-    work = Work(zeros, np.arange(len(listed)), routes.latency, sizes, zeros, zeros)
-    return run_flows(work, routes, router_of(topology).bandwidth, 1, progress)[1]
+    transfers = Transfers(zeros, np.arange(len(listed)), routes.latency, sizes, zeros, zeros)
+    return run_flows(transfers, routes, router_of(topology).bandwidth, 1, progress)[1]

@@ -23,7 +23,7 @@ from meshsim.topology.network import Floats, Ints
 from meshsim.topology.parts import router_of
 from meshsim.topology.routing import pairs_of
 from meshsim.units import Quantity, format_time, parse_size
-from meshsim_kernels.events import Work
+from meshsim_kernels.events import Transfers
 from meshsim_kernels.routes import Routes
 
 
@@ -35,7 +35,7 @@ class Simulation:
     start: Floats
     end: Floats
     _topology: Topology
-    _work: Work
+    _transfers: Transfers
     _nodes: Ints  # by route, its two ends
     _routes: Routes
 
@@ -46,27 +46,27 @@ class Simulation:
 
     @property
     def step(self) -> Ints:
-        return self._work.step
+        return self._transfers.step
 
     @property
     def src(self) -> Ints:
         """The sender's rank in the topology. Switches are numbered after the devices."""
-        return self._nodes[:, 0].take(self._work.route)
+        return self._nodes[:, 0].take(self._transfers.route)
 
     @property
     def dst(self) -> Ints:
-        return self._nodes[:, 1].take(self._work.route)
+        return self._nodes[:, 1].take(self._transfers.route)
 
     @property
     def nbytes(self) -> Floats:
-        return self._work.size[self._work.route]
+        return self._transfers.size[self._transfers.route]
 
     @cached_property
     def link_loads(self) -> dict[tuple[Hashable, Hashable], float]:
         """The bytes that crossed from one graph node to another, for each link that was used."""
         router = router_of(self._topology)
-        work = self._work
-        amounts = work.size * np.bincount(work.route, minlength=len(work.size))
+        transfers = self._transfers
+        amounts = transfers.size * np.bincount(transfers.route, minlength=len(transfers.size))
         by_link = router.by_link(router.loads(self._routes, amounts))
         loads: dict[tuple[Hashable, Hashable], float] = {}
         for index in np.flatnonzero(by_link).tolist():
@@ -126,7 +126,7 @@ def simulation_of(
 
     size = 0 if schedule.collective == "barrier" else size
     overheads = _overheads_of(priced) if priced and priced.time else None
-    work, nodes, routes = _work(schedule, size / schedule.chunks, placement, overheads)
+    transfers, nodes, routes = _transfers(schedule, size / schedule.chunks, placement, overheads)
     router = router_of(placement.topology)
     bandwidth = router.bandwidth
     launch = 0.0
@@ -137,10 +137,10 @@ def simulation_of(
         bandwidth = bandwidth * overheads.efficiency[router.kind] * pace
         launch = overheads.launch
     endpoints = len(placement.groups) * (schedule.ranks + schedule.switches)
-    start, end = run_flows(work, routes, bandwidth, endpoints, progress, tick)
+    start, end = run_flows(transfers, routes, bandwidth, endpoints, progress, tick)
     start += launch
     end += launch
-    return Simulation(schedule, start, end, placement.topology, work, nodes, routes)
+    return Simulation(schedule, start, end, placement.topology, transfers, nodes, routes)
 
 
 def _overheads_of(priced: Estimate) -> Overheads | None:
@@ -166,9 +166,9 @@ def _latencies(
     return np.where((np.arange(step.repeat)[:, None] > 0) & step.pipelined, later, first)
 
 
-def _work(
+def _transfers(
     schedule: Schedule, chunk: float, placement: Placement, overheads: Overheads | None
-) -> tuple[Work, Ints, Routes]:
+) -> tuple[Transfers, Ints, Routes]:
     """Each pair of each step is routed once in each group, however often the step repeats."""
     endpoints = placement.endpoints(schedule)
     slots = np.arange(endpoints.size).reshape(endpoints.shape).T
@@ -202,11 +202,11 @@ def _work(
         first_step, first_route = first_step + len(step), first_route + len(delay)
     sizes = np.concatenate(counts, dtype=float) * chunk
     transfers = np.concatenate(steps), np.concatenate(used), np.concatenate(latencies)
-    return Work(*transfers, sizes, *np.ascontiguousarray(pairs.T)), nodes, routes
+    return Transfers(*transfers, sizes, *np.ascontiguousarray(pairs.T)), nodes, routes
 
 
 def bytes_by_route(simulation: Simulation) -> tuple[Topology, Ints, Floats]:
     """Its topology, the two ends of each route, and all the bytes that went that way."""
-    work = simulation._work
-    nbytes = work.size * np.bincount(work.route, minlength=len(work.size))
+    transfers = simulation._transfers
+    nbytes = transfers.size * np.bincount(transfers.route, minlength=len(transfers.size))
     return simulation._topology, simulation._nodes, nbytes

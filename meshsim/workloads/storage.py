@@ -167,6 +167,7 @@ def _groups(entry: dict[str, Any], ranks: int) -> Ints:
     found = np.array(entry["from"])
     size = device_count(entry["size"], "the size of a group")
     for extent, stride in zip(entry["shape"], entry["stride"], strict=True):
+        whole_number(stride, "a stride", WorkloadError, -MAX_DEVICES, MAX_DEVICES)
         found = np.add.outer(found.ravel(), np.arange(device_count(extent, "an extent")) * stride)
     if not found.size:  # `resized` can leave an operation with no ranks
         return np.empty((0, size), np.int64)

@@ -155,5 +155,5 @@ def test_a_bad_argument_is_refused_at_once(call, message):
 
 def test_without_ipywidgets_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ipywidgets", None)
-    with pytest.raises(ImportError, match=r"meshsim\[notebooks\]"):
+    with pytest.raises(ImportError, match="the extra `notebooks`"):
         explore.sharding((4,), Mesh({"x": 2}))

@@ -82,7 +82,7 @@ def _classes() -> dict[str, Any]:
     try:
         from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
     except ImportError:
-        raise FormatError('Chakra files need protobuf: pip install "meshsim[chakra]".') from None
+        raise FormatError("Chakra files need protobuf: pip install protobuf.") from None
     file = descriptor_pb2.FileDescriptorProto(name="chakra.proto", syntax="proto3")
     for name, fields in _SCHEMA.items():
         message = file.message_type.add(name=name)

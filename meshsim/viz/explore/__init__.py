@@ -1,4 +1,4 @@
-"""Plots with controls, for notebooks. They need ipywidgets: pip install "meshsim[notebooks]".
+"""Plots with controls, for notebooks. They need ipywidgets, from the extra `notebooks`.
 
 Each function returns a widget. Its `controls` are ipywidgets by name, whose `value` a program can
 set. Its `text` is the line above its `pictures`, or else why the choice is invalid. Where there is
@@ -128,4 +128,4 @@ def plans(ranking: training.Ranking | inference.Ranking) -> "Explorer":
 
 def _require_ipywidgets() -> None:
     if not importlib.util.find_spec("ipywidgets"):
-        raise ImportError('viz.explore needs ipywidgets: pip install "meshsim[notebooks]".')
+        raise ImportError("viz.explore needs ipywidgets, which the extra `notebooks` installs.")

@@ -1,12 +1,14 @@
 """A plan to pick on a search's front, and its timeline and memory."""
 
 import copy
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from meshsim import inference, training
 from meshsim.errors import FormatError
+from meshsim.training.ranking import job_of
 from meshsim.units import format_size, format_time
 from meshsim.viz.canvas import require
 from meshsim.viz.colors import INK
@@ -18,6 +20,8 @@ from meshsim.viz.timelines import timeline
 from meshsim.workloads.traces import Trace
 
 _PHASES = [("decode: one more token", "decode"), ("prefill: a batch of prompts", "prefill")]
+# A step with more passes through a layer takes too long to follow a control, so it is drawn ahead.
+_MOST_DRAWN_ON_DEMAND = 8192
 
 
 class PlanExplorer(Explorer):
@@ -37,9 +41,14 @@ class PlanExplorer(Explorer):
         if isinstance(ranking, inference.Ranking):
             controls["phase"] = dropdown("phase", _PHASES, "decode", "24em")
         super().__init__([controls])
+        for index, each in enumerate(self._predictions):
+            if isinstance(each, training.Step) and _layer_passes(each) > _MOST_DRAWN_ON_DEMAND:
+                self._view_of(index)
 
     def _view(self) -> View:
-        choice = tuple(control.value for control in self.controls.values())
+        return self._view_of(*(control.value for control in self.controls.values()))
+
+    def _view_of(self, *choice: Any) -> View:
         if choice not in self._views:
             self._views[choice] = self._draw(*choice)
         return self._views[choice]
@@ -54,6 +63,11 @@ class PlanExplorer(Explorer):
             *places_of([chosen]), "o", color=INK, fillstyle="none", ms=15, mew=2, clip_on=False
         )
         return View(_summary(chosen), [self._front.under(ring), rendered(lambda: _plot(trace))])
+
+
+def _layer_passes(step: training.Step) -> int:
+    job = job_of(step)
+    return job.microbatches(step.plan) * job.model.layers
 
 
 def _plot(trace: Trace) -> Axes:
