@@ -27,7 +27,7 @@ class Move(NamedTuple):
     after: ReshardStage
 
 
-# A move in brief: its kind, its axes, and the cuts that it leaves. Most never become a Move.
+# A move in brief: its kind, its axes, and the cuts that it leaves.
 _Way: TypeAlias = tuple[Kind, Axes, Cuts]
 
 
@@ -36,6 +36,7 @@ class MoveGraph:
         self.request = request
         self._order = {name: i for axes in request.cuts for i, name in enumerate(axes)}
         self._gathered: dict[Cuts, list[_Way]] = {}
+        self._made: dict[ReshardStage, dict[_Way, tuple[int, Move]]] = request.table("moves", 2**11)
         self._aims: dict[Axes, tuple[Axes, dict[int, Axes]]] = {}
 
     def is_goal(self, stage: ReshardStage) -> bool:
@@ -63,22 +64,27 @@ class MoveGraph:
         `last` is the kind of move that led here.
         """
         request = self.request
-        _, unreduced, arrived = stage
-        if unreduced & request.filled and arrived:
+        if stage.unreduced & request.filled and stage.arrived:
             return [], 0  # filling with zeros comes last
         limit = request.limit
-        tile_of = request.tile_of
         ways = [*self._slices(stage), *self._reductions(stage), *self._gathers(stage)]
         moves = []
-        for kind, axes, cuts in ways:
-            if tile_of(cuts, arrived) <= limit:
-                left = unreduced.difference(axes) if kind in REDUCTIONS else unreduced
-                moves.append(Move(kind, axes, stage, ReshardStage(cuts, left, arrived)))
+        made = self._made.setdefault(stage, {})
+        for way in ways:
+            tile, move = made.get(way) or made.setdefault(way, self._tile_and_move(stage, way))
+            if tile <= limit:
+                moves.append(move)
         if request.pending(stage):
             return moves, len(ways)
         others = [*self._zero_fills(stage), *self._exchanges(stage, last, ways)]
-        moves += [move for move in others if tile_of(move.after.cuts) <= limit]
+        moves += [move for move in others if request.tile_of(move.after.cuts) <= limit]
         return moves, len(ways) + len(others)
+
+    def _tile_and_move(self, stage: ReshardStage, way: _Way) -> tuple[int, Move]:
+        kind, axes, cuts = way
+        unreduced = stage.unreduced.difference(axes) if kind in REDUCTIONS else stage.unreduced
+        after = ReshardStage(cuts, unreduced, stage.arrived)
+        return self.request.tile_of(cuts, stage.arrived), Move(kind, axes, stage, after)
 
     def _exchanges(
         self, stage: ReshardStage, last: Kind | None, ways: list[_Way]

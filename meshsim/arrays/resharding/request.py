@@ -119,10 +119,10 @@ class ReshardRequest:
             self.source.shape, self.source.dtype, spec, axis_sizes_of(self.mesh_of(stage))
         )
 
-    def table(self, name: Hashable) -> dict[Any, Any]:
+    def table(self, name: Hashable, most: int = 2**15) -> dict[Any, Any]:
         """A cache that requests share if their arrays' sizes and their meshes' shapes agree."""
         meshes = axis_sizes_of(self.source_mesh), axis_sizes_of(self.mesh)
-        return shared_table((self.source.shape, self.source.dtype.itemsize, meshes), name)
+        return shared_table((self.source.shape, self.source.dtype.itemsize, meshes), name, most)
 
     def count(self, axes: Iterable[str], arrived: bool = True) -> int:
         return math.prod(map(self.sizes[arrived].__getitem__, axes))
