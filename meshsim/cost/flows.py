@@ -61,13 +61,27 @@ def simulate_flows(
     *,
     progress: bool = True,
 ) -> Floats:
-    """When each (source rank, destination rank, bytes) ends, if all start at once.
-
-    >>> from meshsim.topology import switch
-    >>> simulate_flows(switch(3, "1GB/s", 0), [(0, 2, "1GB"), (1, 2, "3GB")]).tolist()
-    [2.0, 4.0]
+    """Predict when some flows end, if all start at once.
 
     Flows share links by max-min fairness. The links are taken as ideal, even on a machine.
+
+    Args:
+        topology: The network that they cross.
+        flows: For each, its source rank, its destination rank, and its bytes or text such as "1GB".
+        progress: Whether a run that lasts over a second shows a progress bar.
+
+    Returns:
+        The seconds at which each ends, in the order given.
+
+    Raises:
+        TopologyError: If a flow is no such triple, or names a device that is not there.
+        FormatError: If a size cannot be read.
+        ScheduleError: If there are too many flows to simulate.
+
+    Example:
+        >>> from meshsim.topology import switch
+        >>> simulate_flows(switch(3, "1GB/s", 0), [(0, 2, "1GB"), (1, 2, "3GB")]).tolist()
+        [2.0, 4.0]
     """
     if not isinstance(topology, Topology):
         raise TopologyError(f"simulate_flows takes a Topology, not {topology!r}.")
@@ -78,10 +92,9 @@ def simulate_flows(
     for i, flow in enumerate(listed):
         if not hasattr(flow, "__len__") or len(flow) != 3:
             raise TopologyError(f"a flow is (source, destination, bytes), not {flow!r}.")
-        pairs[i], sizes[i] = (
-            (checked_rank(topology, flow[0]), checked_rank(topology, flow[1])),
-            parse_size(flow[2]),
-        )
+        src, dst, size = flow
+        pairs[i] = checked_rank(topology, src), checked_rank(topology, dst)
+        sizes[i] = parse_size(size)
     routes = router_of(topology).routes(pairs)
     zeros = np.zeros(len(listed), np.int64)
     transfers = Transfers(zeros, np.arange(len(listed)), routes.latency, sizes, zeros, zeros)

@@ -29,7 +29,13 @@ from meshsim_kernels.routes import Routes
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Simulation:
-    """A prediction. Its arrays have one entry for each transfer, in order of step."""
+    """A prediction, from `simulate`. Its arrays have one entry for each transfer, in order of step.
+
+    Attributes:
+        schedule: The one that was timed. A pipeline that left its chunks open now has them.
+        start: The seconds at which each transfer is sent.
+        end: The seconds at which the last of its bytes arrives.
+    """
 
     schedule: Schedule
     start: Floats
@@ -46,6 +52,7 @@ class Simulation:
 
     @property
     def step(self) -> Ints:
+        """The step of the schedule that each belongs to."""
         return self._transfers.step
 
     @property
@@ -55,10 +62,12 @@ class Simulation:
 
     @property
     def dst(self) -> Ints:
+        """The receiver's rank, counted in the same way."""
         return self._nodes[:, 1].take(self._transfers.route)
 
     @property
     def nbytes(self) -> Floats:
+        """The bytes that each carries."""
         return self._transfers.size[self._transfers.route]
 
     @cached_property
@@ -91,12 +100,28 @@ def simulate(
 ) -> Simulation:
     """Predict when each transfer of a schedule starts and ends.
 
-    >>> from meshsim import schedule, topology
-    >>> simulate(schedule("all_gather", "ring", 4), "4GB", topology.switch(4, "100GB/s", 0))
-    <Simulation all_gather by ring: 12 transfers, predicted 30 ms>
-
     A rank starts the sends of a step when its own sends and receives of earlier steps have ended.
-    A run that lasts over a second shows a progress bar, unless `progress` is False.
+    Transfers in flight share links, max-min fairly.
+
+    Args:
+        schedule: Who sends what, for as many ranks as a group has.
+        nbytes: The size of the buffer, in bytes or as text such as "1GiB", as for `estimate`.
+        on: A topology, all of whose devices form one group, or a mesh.
+        axis: The axis of the mesh, or a tuple of them, that each group lies along. None takes all.
+        progress: Whether a run that lasts over a second shows a progress bar.
+
+    Returns:
+        The predicted times of every transfer.
+
+    Raises:
+        ScheduleError: If the schedule is for another number of ranks, or has too many transfers.
+        ShardingError: If `on` is no topology or mesh, or has no such axis.
+        FormatError: If `nbytes` is no size.
+
+    Example:
+        >>> from meshsim import schedule, topology
+        >>> simulate(schedule("all_gather", "ring", 4), "4GB", topology.switch(4, "100GB/s", 0))
+        <Simulation all_gather by ring: 12 transfers, predicted 30 ms>
     """
     if not isinstance(schedule, Schedule):
         raise ScheduleError(f"simulate takes a Schedule, as from schedule(), not {schedule!r}.")
