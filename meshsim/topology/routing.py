@@ -14,7 +14,6 @@ import numpy as np
 
 from meshsim.errors import TopologyError
 from meshsim.topology.network import Flags, Floats, Ints, Network, ShortInts
-from meshsim.topology.network import place_among_equals as place_among_equals
 from meshsim.topology.symmetry import orbits
 from meshsim_kernels.capacity import weigh_paths
 from meshsim_kernels.loads import Kinds, add_loads

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from meshsim.topology.network import Flags, Floats, Ints, Network
-from meshsim.topology.routing import place_among_equals
+from meshsim.topology.network import Flags, Floats, Ints, Network, place_among_equals
 from meshsim.viz.labels import Box
 from meshsim.viz.network_layouts import BOX_WIDTH, DOT_WIDTH, NetworkLayout, renumbered
 from meshsim.viz.sampling import TIMES, bare_ranks, run_length

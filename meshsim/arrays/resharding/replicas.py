@@ -3,9 +3,9 @@
 import numpy as np
 
 from meshsim.topology import Topology
-from meshsim.topology.network import Ints
+from meshsim.topology.network import Ints, place_among_equals
 from meshsim.topology.parts import network_of, router_of
-from meshsim.topology.routing import pairs_of, place_among_equals
+from meshsim.topology.routing import pairs_of
 
 # Enough for any exchange among 128 devices.
 MAX_ROUTES_COMPARED = 2**14
