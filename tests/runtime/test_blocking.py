@@ -196,7 +196,9 @@ def test_a_time_limit_ends_a_rank_that_polls_for_ever(pause):
         while comm.rank:
             pause(0.05)
 
-    with pytest.raises(DeadlockError, match=r"time limit.*Rank 1(.*\n)*.*pause\(0.05\)"):
+    # The limit may pass during a sleep, or just after one.
+    in_the_loop = r"in program\n *(pause\(0.05\)|while comm.rank:)"
+    with pytest.raises(DeadlockError, match=rf"time limit.*Rank 1(.*\n)*.*{in_the_loop}"):
         ms.spmd(program, 2, timeout="200ms")
 
 
