@@ -74,8 +74,7 @@ class Simulation:
     def link_loads(self) -> dict[tuple[Hashable, Hashable], float]:
         """The bytes that crossed from one graph node to another, for each link that was used."""
         router = router_of(self._topology)
-        transfers = self._transfers
-        amounts = transfers.size * np.bincount(transfers.route, minlength=len(transfers.size))
+        _, _, amounts = bytes_by_route(self)
         by_link = router.by_link(router.loads(self._routes, amounts))
         loads: dict[tuple[Hashable, Hashable], float] = {}
         for index in np.flatnonzero(by_link).tolist():

@@ -23,7 +23,6 @@ from meshsim.models.transformer import (
     embedding_parameters,
     head_parameters,
     layer_kinds,
-    vocabulary_parameters,
 )
 
 
@@ -108,9 +107,7 @@ class Pool:
     def _weights(self) -> list[int]:
         model = self.service.model
         plan = self.plan
-        head = head_parameters(model, plan.tp)
-        if model.tied and plan.pp == 1:
-            head -= vocabulary_parameters(model, plan.tp)
+        head = head_parameters(model, plan.tp, plan.pp)
         layers = (
             memory.weight_bytes(self.service, plan, layer) for layer in distinct_layers(model)
         )

@@ -34,7 +34,6 @@ from meshsim.models.transformer import (
     embedding_parameters,
     expert_parameters,
     head_parameters,
-    vocabulary_parameters,
 )
 
 # The kinds of pass. A backward one is whole, or split into the last two.
@@ -90,10 +89,7 @@ class Parts:
         self._splits = plan.pp > 1 and plan.schedule in ("zero_bubble", "dualpipe")
         if self._splits and plan.schedule == "dualpipe" and plan.overlap is None:
             self._overlap = (*self._overlap, "ep")  # which is what DualPipe is for
-        # On a single stage, a tied head uses the embedding's own matrix.
-        head = head_parameters(model, plan.tp)
-        if model.tied and plan.pp == 1:
-            head -= vocabulary_parameters(model, plan.tp)
+        head = head_parameters(model, plan.tp, plan.pp)
         embedding = embedding_parameters(model, plan.tp)
         logits = share.tokens * -(-model.vocab // plan.tp)
         loss = round(logits * (recipe.software.logit_bytes - FLOAT))

@@ -230,11 +230,7 @@ class Transformer:
         return Layer(filled(layer.attention), mlp, layer.norms)
 
     def _parameters_with(self, experts: str) -> int:
-        total = (
-            embedding_parameters(self, 1)
-            + head_parameters(self, 1)
-            - self.tied * vocabulary_parameters(self, 1)
-        )
+        total = embedding_parameters(self, 1) + head_parameters(self, tp=1, pp=1)
         for layer, times in self._kinds.items():
             routed = getattr(layer.mlp, experts, 0) * expert_parameters(self, layer, 1)
             total += times * (dense_parameters(self, layer, 1) + routed)
@@ -295,8 +291,10 @@ def embedding_parameters(model: Transformer, tp: int) -> int:
     return vocabulary_parameters(model, tp) + model.positions * model.hidden
 
 
-def head_parameters(model: Transformer, tp: int) -> int:
-    """What one of `tp` devices holds of the last norm and the output's matrix, tied or not."""
+def head_parameters(model: Transformer, tp: int, pp: int) -> int:
+    """What one of `tp` devices holds of the last norm and the output's matrix."""
+    if model.tied and pp == 1:  # on a single stage, the head uses the embedding's own matrix
+        return norm_parameters(model)
     return vocabulary_parameters(model, tp) + norm_parameters(model)
 
 

@@ -38,9 +38,8 @@ class Group:
         self.is_clone = False
         self.is_broken = False
         self.subgroups: dict[Hashable, Group] = {}
-        self.forming_worlds: dict[
-            str, dict[int, Call]
-        ] = {}  # of create_world: by name, then new rank
+        # Of create_world: by name, then new rank.
+        self.forming_worlds: dict[str, dict[int, Call]] = {}
         self.collectives_called = [0] * self.size
         self.arrivals: dict[int, dict[int, Call]] = {}  # by number, then by position
         # Both by (receiver, sender, tag), oldest first. A receive has the number of its arrival.

@@ -21,7 +21,8 @@ from meshsim.workloads.program import Block
 from meshsim.workloads.workload import Workload
 from meshsim_kernels.pipeline import KINDS
 
-_NAMES = ("forward", "backward", "backward for the input", "backward for the weights")
+# By kind. A trace shows each before the number of its microbatch.
+PASS_NAMES = ("forward", "backward", "backward for the input", "backward for the weights")
 
 
 def workload_of(program: StepProgram) -> Workload:
@@ -161,7 +162,7 @@ class _StepWriter(Sheet):
         peer = np.where(sends, pipeline.stage_of[pipeline.peer[passes]], stage)
         ranks = np.array(self.stages)[stage]
         runs = each(lambda *key: draft.action(self._pass(*key)), passes, syncs * 1)
-        labels = each(lambda k, m: draft.text(f"{_NAMES[k]} {m}"), kind, microbatch)
+        labels = each(lambda k, m: draft.text(f"{PASS_NAMES[k]} {m}"), kind, microbatch)
         routes = each(lambda s, p: s != p and self.pairs(s, p), stage, peer)
         streams = each(lambda s, p: draft.text(f"pp {s} to {p}"), stage, peer)
         mark = draft.action(DELAY), 0, ranks, draft.text(COMPUTE_STREAM), draft.text("bubble")

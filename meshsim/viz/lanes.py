@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshsim.topology.network import Flags, Floats, Ints
+from meshsim.training.workload import PASS_NAMES
 from meshsim.units import format_time
 from meshsim.viz.labels import short
 from meshsim.viz.sampling import spread
@@ -14,8 +15,6 @@ from meshsim.workloads.indices import alike
 from meshsim.workloads.traces import Trace, outcome_of
 
 COMPUTE, WAITING = "compute", "waiting"
-# As a training step names its passes, before the number of the microbatch.
-PASSES = ("forward", "backward", "backward for the input", "backward for the weights")
 
 _FEW_RANKS = 16
 _FEW_TASKS = 500
@@ -67,7 +66,7 @@ class Rows:
         self._is_critical = np.zeros(len(run.end), bool)
         if critical_path:
             self._is_critical[self._activities.critical_tasks()] = True
-        self._names = [COMPUTE, *PASSES]
+        self._names = [COMPUTE, *PASS_NAMES]
         self._activity_of_row = self._name_communication()
         self._activity_of_label = self._name_passes()
         self.notes: list[str] = []
@@ -89,7 +88,7 @@ class Rows:
         activity = np.zeros(len(self._activities.like), np.int64)
         for row, _ in self._activities.transfer_rows():
             name = short(_SIZE_IN_A_NAME.sub("", self._run.name(row)), 40)
-            name += " (communication)" if name in (COMPUTE, WAITING, *PASSES) else ""
+            name += " (communication)" if name in (COMPUTE, WAITING, *PASS_NAMES) else ""
             activity[row] = places.setdefault(name, len(places))
         self._names = list(places)
         return activity[self._activities.like]
@@ -97,7 +96,7 @@ class Rows:
     def _name_passes(self) -> Ints:
         """By label, such as "backward 3", its place in `_names`."""
         names = (text.rpartition(" ")[0] for text in self._run.priced.program.texts)
-        return np.array([self._names.index(name) if name in PASSES else 0 for name in names])
+        return np.array([self._names.index(name) if name in PASS_NAMES else 0 for name in names])
 
     def _choose(self, most: int) -> list[tuple[Ints, Ints]]:
         """The ranks and tasks of each row: one rank, or ranks that do the same, or a sample."""

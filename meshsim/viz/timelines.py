@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from meshsim.topology.network import Floats
+from meshsim.training.workload import PASS_NAMES
 from meshsim.units import format_time
 from meshsim.viz.canvas import (
     all_of,
@@ -26,7 +27,7 @@ from meshsim.viz.canvas import (
 )
 from meshsim.viz.colors import BLUES, CATEGORIES, FAINT, INK, MUTED, device_color, ink_on
 from meshsim.viz.labels import FONT_SIZE, PLAIN, Box, label_boxes, set_ticks, short
-from meshsim.viz.lanes import COMPUTE, PASSES, WAITING, Label, Lane, Rows
+from meshsim.viz.lanes import COMPUTE, WAITING, Label, Lane, Rows
 from meshsim.viz.sampling import bare_ranks
 from meshsim.workloads.traces import Trace, outcome_of
 
@@ -36,7 +37,7 @@ _MOST_BARS = 300  # in one lane; past that, its time is cut into slices
 _SLICES = 400
 _ROW_HEIGHT = 0.8
 _OTHER = "other communication"
-_OF_COMPUTE = dict(zip((COMPUTE, *PASSES), BLUES, strict=True))
+_OF_COMPUTE = dict(zip((COMPUTE, *PASS_NAMES), BLUES, strict=True))
 _OF_COMMUNICATION = [color for color in CATEGORIES if color not in BLUES]
 
 
